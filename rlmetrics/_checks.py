@@ -1,0 +1,76 @@
+"""Checks on arguments, and the wording of the errors that they raise."""
+
+import importlib
+import math
+import operator
+import reprlib
+from numbers import Real
+from types import ModuleType
+from typing import Any
+
+
+def describe(value: object) -> str:
+    """Show a received value in an error message, briefly and with its type."""
+    return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"
+
+
+def in_context(context: str, error: Exception) -> Exception:
+    """Restate `error` with `context` in front, as a built-in type that any rank can raise."""
+    for kind in (TypeError, ValueError):
+        if isinstance(error, kind):
+            return kind(f"{context}: {error}")
+    return RuntimeError(f"{context}: {type(error).__name__}: {error}")
+
+
+def _unwrap(value: Any) -> Any:
+    """Turn a numpy scalar or a 0-d array or tensor into the Python value that it holds."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
+    """Return `value` as a Python int, which cannot wrap. Floats such as 1e6 are accepted."""
+    if type(value) is not int:
+        value = _unwrap(value)
+        if isinstance(value, float):
+            if not value.is_integer():
+                raise ValueError(f"{name} must be a whole number, got {value}.")
+            value = int(value)
+        elif isinstance(value, bool) or hasattr(value, "shape") or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be a whole number, got {describe(value)}.")
+    number: int = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}.")
+    return number
+
+
+def real_number(name: str, value: Any, *, maximum: float = math.inf) -> float:
+    """Return `value` as a float from 0 to `maximum`."""
+    value = _unwrap(value)
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {describe(value)}.")
+    number = float(value)
+    if not 0 <= number <= maximum:
+        allowed = "at least 0" if maximum == math.inf else f"from 0 to {maximum:g}"
+        raise ValueError(f"{name} must be {allowed}, got {value}.")
+    return number
+
+
+def check_axis(axis: object) -> None:
+    """Allow the two ways to reduce an array: all of it, or along its first axis."""
+    if axis is not None and whole_number("axis", axis) != 0:
+        raise ValueError(f"axis must be None or 0, got {axis}. Move that axis to the front.")
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, got {describe(value)}.")
+
+
+def import_optional(module: str, *, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"Could not import {module} ({error}). Install the extra: rlmetrics[{extra}]."
+        ) from error

@@ -1,0 +1,128 @@
+"""The arithmetic of mergeable moments, on plain tuples.
+
+A summary is `(count, weight, centre, offset, squares, low, high)`. Its mean is `centre + offset`,
+held in two floats so that merging data with a large mean and a small spread loses no digits.
+`squares` is the weighted sum of squared deviations from that mean. Each field is a number, or for
+column summaries an array with one entry for each feature.
+
+An infinity among the values spoils the middle fields, and `mean` reads it from the extrema.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlmetrics.arrays import Array, as_float, as_floats, as_python
+
+Summary = tuple[Any, ...]
+
+EMPTY: Summary = (0, 0.0, 0.0, 0.0, 0.0, math.nan, math.nan)
+
+
+def of_values(values: Array, weights: Array | None = None) -> Summary:
+    """Summarise a flat, widened array that has no NaN. Weights are positive."""
+    if not len(values):
+        return EMPTY
+    low, high = as_python(values.min()), as_python(values.max())
+    values = as_floats(values)
+    with np.errstate(all="ignore"):
+        weight = float(len(values) if weights is None else weights.sum())
+        rough = float((values if weights is None else values * weights).sum()) / weight
+        # Held within the extrema, equal values get their exact mean and a deviation of exactly 0.
+        centre = min(max(rough, as_float(low)), as_float(high))
+        deviations = values - centre
+        weighted = deviations if weights is None else deviations * weights
+        offset = float(weighted.sum()) / weight
+        squares = float(np.multiply(weighted, deviations, out=deviations).sum())
+    if squares < math.inf:
+        squares = max(squares - weight * offset * offset, 0.0)
+    return len(values), weight, centre, offset, squares, low, high
+
+
+def of_columns(rows: Array) -> Summary:
+    """Summarise a float64 array of shape (rows, features) for each feature, skipping NaN."""
+    size, features = rows.shape
+    if not size:
+        return tuple(np.full(features, field) for field in EMPTY)
+    with np.errstate(all="ignore"):
+        low, high, total = np.fmin.reduce(rows), np.fmax.reduce(rows), np.add.reduce(rows)
+        count = np.full(features, size)
+        missing = np.isnan(rows) if np.isnan(total).any() else None
+        if missing is not None:
+            count -= missing.sum(axis=0)
+            total = np.where(missing, 0.0, rows).sum(axis=0)
+        divisor = np.maximum(count, 1)
+        centre = np.fmin(np.fmax(total / divisor, low), high)
+        deviations = rows - centre
+        if missing is not None:
+            deviations[missing] = 0.0
+        offset = np.add.reduce(deviations) / divisor
+        squares = np.einsum("ij,ij->j", deviations, deviations)
+        squares = np.fmax(squares - count * offset * offset, 0.0 * squares)
+    return count, count.astype(np.float64), centre, offset, squares, low, high
+
+
+def merge(left: Summary, right: Summary) -> Summary:
+    """Merge two summaries of values."""
+    if not (left[0] and right[0]):
+        return left if left[0] else right
+    heavy, light = (left, right) if left[1] >= right[1] else (right, left)
+    weight = left[1] + right[1]
+    share = light[1] / weight
+    if math.isinf(light[2] - heavy[2]):  # The means are further apart than float64 can say.
+        pooled = heavy[2] * (1 - share) + light[2] * share, 0.0, math.inf
+    else:
+        pooled = _pool(heavy, light, share)
+    low, high = extreme(min, left[5], right[5]), extreme(max, left[6], right[6])
+    return left[0] + right[0], weight, *pooled, low, high
+
+
+def merge_columns(left: Summary, right: Summary) -> Summary:
+    """Merge two column summaries of one shape."""
+    heavy, light = left, right
+    swap = right[0] > left[0]
+    if swap.any():
+        heavy = tuple(np.where(swap, b, a) for a, b in zip(left, right))
+        light = tuple(np.where(swap, a, b) for a, b in zip(left, right))
+    weight = left[1] + right[1]
+    with np.errstate(all="ignore"):
+        pooled = _pool(heavy, light, light[1] / np.maximum(weight, 1.0))
+    low, high = np.fmin(left[5], right[5]), np.fmax(left[6], right[6])
+    return left[0] + right[0], weight, *pooled, low, high
+
+
+def _pool(heavy: Summary, light: Summary, share: Any) -> tuple[Any, Any, Any]:
+    """Chan's update. It starts from the heavier side, where the correction is the smaller."""
+    gap = (light[2] - heavy[2]) + (light[3] - heavy[3])
+    move = gap * share
+    offset = heavy[3] + move
+    centre = heavy[2] + offset
+    return centre, offset - (centre - heavy[2]), heavy[4] + light[4] + move * gap * heavy[1]
+
+
+def extreme(pick: Any, left: Any, right: Any) -> Any:
+    """`pick(left, right)`: an int if both are, else a float, whichever of the two wins."""
+    winner = pick(left, right)
+    return winner if type(left) is type(right) else as_float(winner)
+
+
+def mean(summary: Summary) -> Any:
+    """The mean, as a float or a new array."""
+    count, _, centre, offset, _, low, high = summary
+    if not isinstance(count, np.ndarray):
+        low, high = as_float(low), as_float(high)
+        return centre + offset if math.isfinite(low) and math.isfinite(high) else low + high
+    with np.errstate(all="ignore"):
+        return np.where(np.isfinite(low) & np.isfinite(high), centre + offset, low + high)
+
+
+def variance(summary: Summary, ddof: int) -> Any:
+    """The variance under frequency weights, as a float or a new array."""
+    count, weight, _, _, squares, low, high = summary
+    if not isinstance(count, np.ndarray):
+        finite = math.isfinite(as_float(low)) and math.isfinite(as_float(high))
+        return squares / (weight - ddof) if finite and weight > ddof else math.nan
+    with np.errstate(all="ignore"):
+        defined = (weight > ddof) & np.isfinite(low) & np.isfinite(high)
+        return np.where(defined, squares / (weight - ddof), np.nan)

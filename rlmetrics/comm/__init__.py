@@ -1,0 +1,1 @@
+"""Communicators: one file for each back end, and the collective that all of rlmetrics uses."""

@@ -1,0 +1,100 @@
+"""Walk nested dicts: what is a branch, what is a key, and what a key is called."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlmetrics._checks import describe
+
+__all__ = ["flatten_tree"]
+
+Path = tuple[str | int, ...]
+
+MAX_DEPTH = 64
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and values of a mapping or named tuple, or None for a leaf."""
+    if isinstance(node, Mapping):
+        return node.items()
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return zip(node._fields, node)
+    return None
+
+
+def name_of(path: tuple[Any, ...], sep: str = "/") -> str:
+    return sep.join(map(str, path))
+
+
+def check_depth(path: tuple[Any, ...]) -> None:
+    """Refuse a branch at `path` if its keys would lie too deep."""
+    if len(path) >= MAX_DEPTH:
+        raise ValueError(
+            f"{name_of(path[:4]) + '/...'!r} nests more than {MAX_DEPTH} levels deep. "
+            "Does it contain itself?"
+        )
+
+
+def plain_key(parent: Path, key: Any) -> str | int:
+    """Return `key` as an exact `str` or `int`, so that enums and numpy keys can be stored."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return int(key)
+    where = f" under {name_of(parent)!r}" if parent else ""
+    raise TypeError(f"Keys must be str or int, got {describe(key)}{where}.")
+
+
+def collect(parent: Path, items: Iterable[tuple[Any, Any]], found: list[tuple[Path, Any]]) -> None:
+    """Append to `found` the path and value of each leaf among or below `items`."""
+    for key, value in items:
+        path = (*parent, key if type(key) is str else plain_key(parent, key))
+        below = None if type(value) is float else children(value)
+        if below is None:
+            found.append((path, value))
+        else:
+            check_depth(path)
+            collect(path, below, found)
+
+
+def leaves(tree: Any, what: str = "tree") -> list[tuple[Path, Any]]:
+    """The path and value of each leaf, in the order given."""
+    items = children(tree)
+    if items is None:
+        raise TypeError(f"{what} must be a mapping or a named tuple, got {describe(tree)}.")
+    found: list[tuple[Path, Any]] = []
+    collect((), items, found)
+    return found
+
+
+def nest(items: Iterable[tuple[Path, Any]]) -> dict[Any, Any]:
+    """Build nested dicts from paths and values. A branch takes the place of a None."""
+    tree: dict[Any, Any] = {}
+    for path, value in items:
+        branch = tree
+        for key in path[:-1]:
+            if branch.get(key) is None:
+                branch[key] = {}
+            branch = branch[key]
+        branch.setdefault(path[-1], value)
+    return tree
+
+
+def flatten_tree(tree: Any, sep: str = "/") -> dict[str, Any]:
+    """Return `{name: leaf}`, where a name is the leaf's path joined by `sep`.
+
+    The leaves are the objects that were given. Two paths with one name are a `ValueError`.
+
+    >>> flatten_tree({"policy": {"loss": 0.5}, "lr": 0.1})
+    {'policy/loss': 0.5, 'lr': 0.1}
+    """
+    if not isinstance(sep, str):
+        raise TypeError(f"sep must be a string, got {describe(sep)}.")
+    flat: dict[str, Any] = {}
+    for path, leaf in leaves(tree):
+        name = name_of(path, sep)
+        if name in flat:
+            raise ValueError(f"Two paths have the name {name!r}. Give one of them another key.")
+        flat[name] = leaf
+    return flat
