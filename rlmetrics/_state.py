@@ -1,0 +1,74 @@
+"""The envelope of every saved state, and the rules on which rank restores what."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rlmetrics._checks import describe
+from rlmetrics.comm.protocol import Communicator
+
+FORMAT = 1
+
+_FIELDS = ("format", "kind", "rank", "size", "shared", "local", "extra")
+
+
+def digest(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def seal(kind: str, comm: Communicator, *, shared: Any, local: Any, extra: Any) -> dict[str, Any]:
+    """Wrap encoded parts: what all ranks have alike, what this one has not shared, and the rest."""
+    state = dict(zip(_FIELDS, (FORMAT, kind, int(comm.rank), int(comm.size), shared, local, extra)))
+    return {**state, "checksum": digest(state)}
+
+
+def check(kind: str, state: Any) -> None:
+    """Raise unless `state` is a whole state of `kind` in a format that this release reads."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be what {kind}.state_dict() gave, got {describe(state)}.")
+    version = state.get("format")
+    if type(version) is int and version > FORMAT:
+        raise ValueError(
+            f"This state has format {version}, which is newer than format {FORMAT}, the newest "
+            "that this rlmetrics reads. Upgrade rlmetrics."
+        )
+    if missing := [field for field in (*_FIELDS, "checksum") if field not in state]:
+        raise ValueError(f"This state is damaged, or not of a {kind}: it lacks {missing}.")
+    try:
+        whole = state["checksum"] == digest({field: state[field] for field in _FIELDS})
+    except (TypeError, ValueError):
+        whole = False
+    if not whole:
+        raise ValueError("This state is damaged: its contents do not match its checksum.")
+    if state["kind"] != kind:
+        raise ValueError(f"This is the state of a {state['kind']}, not of a {kind}.")
+
+
+def owns(state: Mapping[str, Any], comm: Communicator) -> bool:
+    """Tell whether the unshared part of `state` belongs to this rank."""
+    return bool(state["rank"] == comm.rank)
+
+
+def warn_if_inexact(state: Mapping[str, Any], comm: Communicator, sharing_call: str) -> None:
+    if state["local"] and (not owns(state, comm) or comm.size < state["size"]):
+        warnings.warn(
+            f"Rank {comm.rank} of {comm.size} is loading a state in which rank {state['rank']} of "
+            f"{state['size']} had values that it had not shared. Those that other ranks held then "
+            f"are lost, so the resume may not be exact. Save right after {sharing_call}, or load "
+            "each rank's own state.",
+            stacklevel=3,
+        )
+
+
+def check_same_history(kind: str, histories: Sequence[object]) -> None:
+    """Raise unless all ranks' tokens for what they have shared so far are equal."""
+    for rank, history in enumerate(histories):
+        if history != histories[0]:
+            raise ValueError(
+                f"The {kind} on rank {rank} has another history than the one on rank 0. Every "
+                "rank must load a state from the same moment with load_state_dict, or none, and "
+                "every rank must reset if one does."
+            )

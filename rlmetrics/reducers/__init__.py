@@ -1,0 +1,1 @@
+"""Reducers: how the values under one key become one result."""

@@ -1,0 +1,59 @@
+"""RLlib's rules for the values under one path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlmetrics._checks import describe, in_context
+from rlmetrics._engine.leaf import summarise
+from rlmetrics.arrays import as_array, join, snapshot
+from rlmetrics.reducers.base import NO_STEP, Reducer
+from rlmetrics.reducers.basic import Max, Mean, Min
+from rlmetrics.trees import name_of
+
+__all__ = ["all_tower_reduce"]
+
+TD_ERROR = ("td_error",)
+
+_EXTREMES: dict[str, Min | Max] = {"min_": Min(), "max_": Max()}
+_MEAN, _MEAN_OF_ROWS = Mean(), Mean(axis=0)
+
+
+def extreme_for(key: Any) -> Min | Max | None:
+    return _EXTREMES.get(key[:4]) if isinstance(key, str) else None
+
+
+def reduce_leaf(path: tuple[Any, ...], leaves: Sequence[Any], *, keep_shape: bool) -> Any:
+    """Reduce `leaves`. With `keep_shape`, the mean of arrays of one shape has that shape."""
+    name = name_of(path)
+    leaves = [leaf for leaf in leaves if leaf is not None]
+    texts = [isinstance(leaf, str) for leaf in leaves]
+    if all(texts):
+        return snapshot(name, leaves[-1]) if leaves else None
+    if any(texts):
+        raise ValueError(f"{name!r} has both strings and numbers. Give one of them another key.")
+    arrays = [as_array(repr(name), leaf) for leaf in leaves]
+    if path == TD_ERROR:
+        try:
+            return join([np.atleast_1d(array) for array in arrays])
+        except ValueError as error:
+            raise in_context(repr(name), error) from None
+    reducer: Reducer = extreme_for(path[-1] if path else None) or _MEAN
+    shapes = {array.shape for array in arrays}
+    if keep_shape and reducer is _MEAN and len(shapes) == 1 and shapes != {()}:
+        reducer, values = _MEAN_OF_ROWS, join([array[np.newaxis] for array in arrays])
+    else:
+        values = join([array.reshape(-1) for array in arrays])
+    return reducer.result(summarise(name, reducer, values, None, NO_STEP)[0])
+
+
+def all_tower_reduce(path: Sequence[Any], *tower_data: Any) -> Any:
+    """Reduce one leaf over towers by RLlib's rules, for `tree.map_structure_with_path`.
+
+    >>> all_tower_reduce(("learner_stats", "max_q"), 2.0, float("nan"), 7.0)
+    7.0
+    """
+    if not isinstance(path, tuple | list):
+        raise TypeError(f"path must be a tuple of keys, got {describe(path)}.")
+    return reduce_leaf(tuple(path), tower_data, keep_shape=False)

@@ -1,0 +1,54 @@
+"""Reduce the results of several towers in one call."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from rlmetrics._checks import in_context
+from rlmetrics._engine.interval import Interval
+from rlmetrics._engine.pooling import pool
+from rlmetrics._engine.table import Partial, Table
+from rlmetrics.comm.collective import as_list, exchange
+from rlmetrics.comm.protocol import Communicator, resolve
+from rlmetrics.reducers.base import Reducer
+from rlmetrics.reducers.concat import Concat
+from rlmetrics.rules import Rules
+
+__all__ = ["reduce_towers"]
+
+_TOWER_DEFAULTS = {"td_error": Concat()}
+
+
+def reduce_towers(
+    towers: Iterable[Any],
+    *,
+    weights: Iterable[Any] | None = None,
+    rules: Mapping[str, Reducer] | None = None,
+    comm: Communicator | None = None,
+) -> dict[Any, Any]:
+    """Return what `Metrics` gives after one `add` for each tower, with `td_error` concatenated.
+
+    `weights` has one weight for each tower. Collective: one allgather.
+
+    >>> reduce_towers([{"loss": 1, "td_error": [1, 2]}, {"loss": 3, "td_error": [3]}])
+    {'loss': 2.0, 'td_error': array([1, 2, 3])}
+    """
+    own_rules: list[Rules] = []  # Built inside the collective, so that bad rules fail every rank.
+
+    def prepare() -> Partial:
+        own_rules.append(Rules(rules, _TOWER_DEFAULTS))
+        trees = as_list("towers", towers)
+        shares = [None] * len(trees) if weights is None else as_list("weights", weights)
+        if len(shares) != len(trees):
+            raise ValueError(
+                f"weights must have one for each of {len(trees)} towers, got {len(shares)}."
+            )
+        interval = Interval(own_rules[0])
+        for index, (tree, weight) in enumerate(zip(trees, shares)):
+            try:
+                interval.add(tree, weight, None)
+            except (TypeError, ValueError) as error:
+                raise in_context(f"Tower {index}", error) from error
+        return interval.table().export(worker=resolve(comm).rank + 1)
+
+    ranks = exchange(comm, "reduce_towers", prepare)
+    return pool(Table(own_rules[0]), ranks)[0]
