@@ -1,0 +1,90 @@
+"""Metrics for RL trainers: the number you log is the one you would get in a single process.
+
+The names in `__all__`, here and in `rlmetrics.testing`, are the public API. Submodules are not.
+"""
+
+from rlmetrics.comm.collective import allgather_flat, flatten_lists
+from rlmetrics.comm.jax import JaxComm
+from rlmetrics.comm.protocol import Communicator, LocalComm
+from rlmetrics.comm.threads import ThreadComm
+from rlmetrics.comm.torch import TorchComm
+from rlmetrics.intervals import (
+    Every,
+    EverySeconds,
+    contains_multiple,
+    count_multiples,
+    split_evenly,
+)
+from rlmetrics.metrics import Metrics
+from rlmetrics.moments import Moments, nanmean, nanmoments, standardize
+from rlmetrics.reducers.base import Reducer
+from rlmetrics.reducers.basic import Max, Mean, Min, Stats, Sum
+from rlmetrics.reducers.concat import Concat
+from rlmetrics.reducers.quantiles import Quantiles
+from rlmetrics.reducers.recent import Last, Window
+from rlmetrics.reducers.standing import Ema, Lifetime, Rate
+from rlmetrics.sinks.console import Console
+from rlmetrics.sinks.csv import CSV
+from rlmetrics.sinks.jsonl import JSONL
+from rlmetrics.sinks.tensorboard import TensorBoard
+from rlmetrics.towers.builder import (
+    DEFAULT_POLICY_ID,
+    LEARNER_INFO,
+    LEARNER_STATS_KEY,
+    LearnerInfoBuilder,
+)
+from rlmetrics.towers.leaf import all_tower_reduce
+from rlmetrics.towers.pure import reduce_towers
+from rlmetrics.training.checkpoints import Checkpoints
+from rlmetrics.training.episodes import Episodes
+from rlmetrics.training.logger import Logger
+from rlmetrics.training.normalizer import Normalizer
+from rlmetrics.trees import flatten_tree
+
+__all__ = [
+    "CSV",
+    "DEFAULT_POLICY_ID",
+    "JSONL",
+    "LEARNER_INFO",
+    "LEARNER_STATS_KEY",
+    "Checkpoints",
+    "Communicator",
+    "Concat",
+    "Console",
+    "Ema",
+    "Episodes",
+    "Every",
+    "EverySeconds",
+    "JaxComm",
+    "Last",
+    "LearnerInfoBuilder",
+    "Lifetime",
+    "LocalComm",
+    "Logger",
+    "Max",
+    "Mean",
+    "Metrics",
+    "Min",
+    "Moments",
+    "Normalizer",
+    "Quantiles",
+    "Rate",
+    "Reducer",
+    "Stats",
+    "Sum",
+    "TensorBoard",
+    "ThreadComm",
+    "TorchComm",
+    "Window",
+    "all_tower_reduce",
+    "allgather_flat",
+    "contains_multiple",
+    "count_multiples",
+    "flatten_lists",
+    "flatten_tree",
+    "nanmean",
+    "nanmoments",
+    "reduce_towers",
+    "split_evenly",
+    "standardize",
+]

@@ -1,0 +1,47 @@
+"""Hypothesis strategies for metrics and for the ways to split them."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlmetrics._checks import import_optional
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+__all__ = ["metric_trees", "shards"]
+
+_NUMBER_KEYS = ("loss", "reward", "success", "min_q", "max_q", "len_max", 0)
+_TEXT_KEYS = ("phase",)
+_BRANCH_KEYS = ("policy", "value", 1)
+
+
+def metric_trees() -> "SearchStrategy[dict[Any, Any]]":
+    """Nested dicts of numbers, NaN, bools, None, strings, lists and arrays.
+
+    A key always holds one kind of value, so any number of trees can go into one `Metrics`.
+    """
+    st = import_optional("hypothesis.strategies", extra="testing")
+    floats = st.floats(-1e6, 1e6, allow_subnormal=False) | st.just(float("nan"))
+    lists = st.lists(floats, max_size=6)
+    arrays = st.builds(np.array, lists, st.sampled_from([np.float32, np.float64]))
+    numbers = floats | st.integers(-(10**6), 10**6) | st.booleans() | st.none() | lists | arrays
+    leaves = [
+        st.tuples(st.sampled_from(_NUMBER_KEYS), numbers),
+        st.tuples(st.sampled_from(_TEXT_KEYS), st.text(max_size=5)),
+    ]
+    trees: SearchStrategy[dict[Any, Any]] = st.lists(st.one_of(leaves), max_size=4).map(dict)
+    for _ in range(2):
+        branches = st.tuples(st.sampled_from(_BRANCH_KEYS), trees)
+        trees = st.lists(st.one_of(*leaves, branches), max_size=5).map(dict)
+    return trees
+
+
+def shards(values: Any) -> "SearchStrategy[list[Any]]":
+    """Ways to cut a list or an array into 1 to 5 consecutive parts, some of them empty."""
+    st = import_optional("hypothesis.strategies", extra="testing")
+    cuts = st.lists(st.integers(0, len(values)), max_size=4).map(sorted)
+    parts: SearchStrategy[list[Any]] = cuts.map(
+        lambda at: [values[start:stop] for start, stop in zip([0, *at], [*at, len(values)])]
+    )
+    return parts

@@ -1,0 +1,1 @@
+"""What a training loop wraps around the core."""
