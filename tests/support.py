@@ -1,0 +1,151 @@
+"""Helpers that several test files share."""
+
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rlmetrics.testing import run_ranks
+
+ROOT = Path(__file__).parent.parent
+NAN, INF = math.nan, math.inf
+MPIEXEC = Path(sys.executable).parent / "mpiexec"
+
+
+def need(module):
+    """Import an optional dependency. If it is missing the test skips, except in CI."""
+    if not os.environ.get("CI") and importlib.util.find_spec(module.partition(".")[0]) is None:
+        pytest.skip(f"{module} is not installed", allow_module_level=True)
+    return importlib.import_module(module)
+
+
+def need_installed(package):
+    """As `need`, for a package that only a child process imports."""
+    if importlib.util.find_spec(package) is None:
+        need(package)
+
+
+class Clock:
+    def __init__(self, now=0.0):
+        self.now = now
+
+    def __call__(self):
+        return self.now
+
+
+class Counting:
+    """A communicator that counts its allgathers."""
+
+    def __init__(self, comm):
+        self.comm, self.rank, self.size, self.calls = comm, comm.rank, comm.size, 0
+
+    def allgather(self, obj):
+        self.calls += 1
+        return self.comm.allgather(obj)
+
+
+class Seat:
+    """A rank and a size, for calls that do not communicate."""
+
+    def __init__(self, rank, size):
+        self.rank, self.size = rank, size
+
+    def allgather(self, obj):
+        raise ConnectionError("the link is down")
+
+
+def assert_same(got, wanted, tolerance=1e-9, where="result"):
+    """Compare nested results, key order aside. NaN equals NaN."""
+    if isinstance(wanted, dict):
+        assert type(got) is dict, where
+        assert got.keys() == wanted.keys(), where
+        for key in wanted:
+            assert_same(got[key], wanted[key], tolerance, f"{where}/{key}")
+    elif isinstance(wanted, list | tuple):
+        assert type(got) is type(wanted), where
+        assert_same(dict(enumerate(got)), dict(enumerate(wanted)), tolerance, where)
+    elif wanted is None or isinstance(wanted, str | int):
+        assert got == wanted, where
+    else:
+        assert np.shape(got) == np.shape(wanted), where
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, err_msg=where)
+
+
+def through_json(state):
+    return json.loads(json.dumps(state, allow_nan=False))
+
+
+def shared_error(fn, size):
+    """Run `fn` on every rank, require one and the same error of all, and return it."""
+
+    def attempt(comm):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            fn(comm)
+        return caught.value
+
+    errors = run_ranks(attempt, size)
+    assert len({(type(error), str(error)) for error in errors}) == 1
+    return errors[0]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started(*command, env=None, cwd=ROOT):
+    """Start a command in a process group of its own, which does not outlive the block."""
+    loopback = (
+        {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    )
+    with subprocess.Popen(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, "OMP_NUM_THREADS": "1", **loopback, **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(*command, timeout=120, **options):
+    """Run a command that must succeed, and return what it printed."""
+    with started(*command, **options) as process:
+        out, err = process.communicate(timeout=timeout)
+    assert process.returncode == 0, f"{out}\n{err}"
+    return out
+
+
+def run_together(commands, timeout=120):
+    """Run commands at once, and return each one's exit code, output and error output."""
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(started(*command)) for command in commands]
+        outputs = [process.communicate(timeout=timeout) for process in processes]
+    return [(process.returncode, *output) for process, output in zip(processes, outputs)]
+
+
+def mpiexec(ranks, *arguments):
+    return MPIEXEC, "-n", ranks, sys.executable, "-m", "mpi4py", *arguments
+
+
+def torchrun(ranks, *arguments):
+    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    launcher = sys.executable, "-m", "torch.distributed.run"
+    return *launcher, f"--nproc-per-node={ranks}", *address, *arguments

@@ -1,0 +1,325 @@
+import copy
+import pickle
+import threading
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlmetrics as rlm
+from rlmetrics.testing import metric_trees, run_ranks, shards
+from tests.support import INF, NAN, Clock, Seat, assert_same, shared_error
+
+
+def over_ranks(calls_by_rank, rules=None):
+    def rank(comm):
+        metrics = rlm.Metrics(rules, comm=comm)
+        for tree in calls_by_rank[comm.rank]:
+            metrics.add(tree)
+        return metrics.reduce()
+
+    results = run_ranks(rank, len(calls_by_rank))
+    assert len(set(map(repr, results))) == 1
+    return results[0]
+
+
+def pooled_by_numpy(trees, key=None):
+    given = [tree for tree in trees if tree is not None]
+    if not given or isinstance(given[0], str):
+        return given[-1] if given else None
+    if isinstance(given[0], dict):
+        keys = dict.fromkeys(key for tree in given for key in tree)
+        results = {key: pooled_by_numpy([tree.get(key) for tree in given], key) for key in keys}
+        return {key: result for key, result in results.items() if result != {}}
+    values = np.concatenate([np.ravel(leaf).astype(float) for leaf in [*given, NAN]])
+    oracle = {"min_q": np.nanmin, "max_q": np.nanmax, "len_max": np.nanmax}.get(key, np.nanmean)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return float(oracle(values))
+
+
+@given(st.lists(metric_trees(), max_size=8), st.data())
+def test_any_split_over_ranks_equals_numpy(trees, data):
+    before = copy.deepcopy(trees)
+    assert_same(over_ranks(data.draw(shards(trees))), pooled_by_numpy([{}, *trees]))
+    assert repr(trees) == repr(before)
+
+
+@given(st.lists(metric_trees(), max_size=8), st.data())
+def test_drains_merge_in_any_grouping(trees, data):
+    def drained(calls=(), partials=()):
+        metrics = rlm.Metrics()
+        for tree in calls:
+            metrics.add(tree)
+        metrics.merge(*partials)
+        return pickle.loads(pickle.dumps(metrics.drain()))
+
+    partials = [drained(calls) for calls in data.draw(shards(trees))]
+    before = pickle.dumps(partials)
+    driver = rlm.Metrics()
+    for group in data.draw(shards(partials)):
+        driver.merge(drained(partials=group), drained())
+    assert_same(driver.reduce(), pooled_by_numpy([{}, *trees]))
+    assert pickle.dumps(partials) == before
+
+
+@given(st.lists(st.floats(-1e3, 1e3), max_size=40), st.data())
+def test_any_split_over_threads_equals_numpy(values, data):
+    parts, metrics = data.draw(shards(values)), rlm.Metrics()
+    run_ranks(lambda comm: [metrics.add({"x": value}) for value in parts[comm.rank]], len(parts))
+    assert_same(metrics.reduce(), {"x": np.mean(values)} if values else {})
+
+
+def test_no_value_is_lost_to_a_concurrent_reduce():
+    metrics = rlm.Metrics({"n": rlm.Sum()})
+
+    def work(comm):
+        if comm.rank:
+            return [metrics.add({"n": 1}) for _ in range(20_000)] and 0
+        return sum(metrics.reduce().get("n", 0) for _ in range(300))
+
+    assert sum(run_ranks(work, 4)) + metrics.reduce()["n"] == 60_000
+
+
+def test_extrema_are_not_averaged():
+    ranks = [[{"max_q": 2, "len_max": 2}], [{"max_q": 7, "len_max": 7}]]
+    assert over_ranks(ranks) == {"max_q": 7, "len_max": 7}
+
+
+def test_no_mean_of_means():
+    assert over_ranks([[{"x": [1, 1, 1]}], [{"x": [5]}]]) == {"x": 2}
+
+
+def test_no_mean_of_rates():
+    metrics = rlm.Metrics()
+    for seconds in (0.001, 1):
+        metrics.add({"rate": 1 / seconds}, weight=seconds)
+    assert metrics.reduce()["rate"] == pytest.approx(2 / 1.001)
+
+
+def test_ranks_need_not_log_the_same_keys():
+    result = over_ranks([[{"a": 1}, {"b": 2}], [{"c": 5}, {"a": 3}], []])
+    assert list(result.items()) == [("a", 2), ("b", 2), ("c", 5)]
+
+
+def test_skipped_nans_of_all_ranks():
+    def rank(comm):
+        metrics = rlm.Metrics({"kept": rlm.Concat()}, comm=comm)
+        metrics.add({"p": {"loss": NAN}, "q": [NAN, 1, NAN], "fine": 1, "kept": NAN})
+        metrics.add({"p": {"loss": NAN}}, weight=0)
+        first = metrics.reduce(), metrics.skipped_nans
+        return *first, metrics.reduce(), metrics.skipped_nans
+
+    result = {"p": {"loss": NAN}, "q": 1, "fine": 1, "kept": np.array([NAN, NAN])}
+    assert_same(run_ranks(rank, 2)[1], (result, {"p/loss": 2, "q": 4}, {}, {}))
+
+
+@pytest.mark.parametrize(
+    ("calls", "mean"),
+    [
+        ([([1, NAN, 4], [2, 5, 1])], 2),
+        ([(1, 2), (NAN, 5), (4, 1)], 2),
+        ([([[1, 9], [3, 9]], [[1, 0]])], 2),
+        ([([1, INF], [True, False]), (INF, 0)], 1),
+        ([([0, 0, 0, 0], 1), (6, np.array(2))], 4),
+        ([([0, 0], None), (6, None)], 2),
+        ([(5, 0)], NAN),
+        ([([], 3)], NAN),
+        ([(INF, 1), (1, 1)], INF),
+        ([(INF, 1), (-INF, 1)], NAN),
+    ],
+)
+def test_weighted_means(calls, mean):
+    metrics = rlm.Metrics()
+    for value, weight in calls:
+        metrics.add({"x": value}, weight=weight)
+    assert_same(metrics.reduce(), {"x": mean * 1.0})
+
+
+def test_the_axis_of_a_mask_is_never_guessed():
+    with pytest.raises(ValueError, match=r"'x' has shape \(2, 2\) but weight has shape \(2,\)"):
+        rlm.Metrics().add({"x": [[1, 9], [3, 9]]}, weight=[1, 0])
+
+
+@pytest.mark.parametrize("reducer", [rlm.Mean(), rlm.Concat(), rlm.Window(9), rlm.Mean(axis=0)])
+def test_a_reused_dict_or_buffer_counts_twice(reducer):
+    metrics, tree = rlm.Metrics({"*": reducer}), {"number": 1.0, "buffer": np.ones((1, 1))}
+    metrics.add(tree)
+    tree["number"] = tree["buffer"][:] = 3.0
+    metrics.add(tree)
+    tree["number"] = tree["buffer"][:] = 99.0
+    assert [np.mean(result) for result in metrics.reduce().values()] == [2, 2]
+
+
+def test_none_and_strings():
+    ranks = [[{"a": None, "b": None, "c": None, "s": "x"}], [{"c": {"d": 1}, "a": 4, "s": "y"}]]
+    wanted = {"a": 4.0, "b": None, "c": {"d": 1.0}, "s": "y"}
+    assert repr(over_ranks(ranks, {"s": rlm.Sum()})) == repr(wanted)
+    assert repr(over_ranks([ranks[0] + ranks[1]])) == repr(wanted)
+
+
+def test_keys_come_in_this_intervals_order():
+    metrics = rlm.Metrics({"n": rlm.Sum(), "m": rlm.Sum()})
+    metrics.add({"m": 1, "n": 1, "gone": 1})
+    metrics.reduce()
+    metrics.add({"loss": 1, "n": 1})
+    assert list(metrics.reduce().items()) == [("loss", 1), ("n", 1), ("m", 0)]
+
+
+def cycle(container):
+    container[0] = container
+    return container
+
+
+@pytest.mark.parametrize(
+    ("tree", "options", "error", "words"),
+    [
+        ({"bad": object()}, {}, TypeError, "'bad'"),
+        ({"bad": {1, 2}}, {}, TypeError, "'bad'"),
+        ({"bad": b"12"}, {}, TypeError, "'bad'"),
+        ({"bad": ["1", "2"]}, {}, TypeError, "'bad'"),
+        ({"bad": [1, None]}, {}, TypeError, "'bad'"),
+        ({"bad": np.datetime64(1, "ns")}, {}, TypeError, "'bad'"),
+        ({"bad": np.timedelta64(1, "ns")}, {}, TypeError, "'bad'"),
+        ({"bad": [[1, 2], [3]]}, {}, ValueError, "'bad' is a ragged"),
+        ({"a": {"bad": 1j}}, {}, TypeError, "'a/bad'"),
+        ({"bad": np.ones(2, complex)}, {}, TypeError, "'bad'"),
+        ({"bad": cycle({})}, {}, ValueError, "'bad/.*64 levels"),
+        ({"bad": cycle([0])}, {}, ValueError, "'bad'.*contain itself"),
+        ({"y": {"z": 1}}, {}, ValueError, "'y' is a number .* but a dict"),
+        ({"a": 1}, {}, ValueError, "'a' is a dict .* but a number"),
+        ({"y": "text"}, {}, ValueError, "'y' is a number .* but a string"),
+        ({"a/b": 1}, {}, ValueError, "Two paths have the name 'a/b'"),
+        ({"7": 1}, {}, ValueError, "Two paths have the name '7'"),
+        ({7.0: 1}, {}, TypeError, "Keys must be"),
+        ({"td": np.ones((1, 2))}, {}, ValueError, r"'td': rows of shape \(2,\)"),
+        ({}, {"weight": -1}, ValueError, "weight"),
+        ({}, {"weight": NAN}, ValueError, "weight"),
+        ({}, {"weight": [INF]}, ValueError, "weight"),
+        ({}, {"weight": "2"}, TypeError, "weight"),
+        ({}, {"weight": [1, 2]}, ValueError, "'x' has shape"),
+        ({}, {"step": 1.5}, ValueError, "step"),
+        ({}, {"step": 2**70}, ValueError, "step"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(tree, options, error, words):
+    metrics = rlm.Metrics({"td": rlm.Concat()})
+    metrics.add({"x": 1.0, "y": 1.0, "a": {"b": 1.0}, 7: 1.0, "td": [1]})
+    with pytest.raises(error, match=words):
+        metrics.add({"x": 50.0, "new": [NAN], "td": [2], **tree}, **options)
+    metrics.add({"x": 3.0, "new": {"fine": 1}})
+    wanted = {"x": 2, "y": 1, "a": {"b": 1}, 7: 1, "td": np.array([1]), "new": {"fine": 1}}
+    assert_same(metrics.reduce(), wanted)
+    assert metrics.skipped_nans == {}
+
+
+@pytest.mark.parametrize(
+    ("trees", "words"),
+    [
+        (
+            [{"loss": 1}, {}, {"loss": {"a": 1}}],
+            "'loss' is a number on rank 0 but a dict on rank 2",
+        ),
+        ([{}, {"loss": "a"}, {"loss": 1}], "'loss' is a string on rank 1 but a number on rank 2"),
+        ([{"a/b": 1}, {"a": {"b": 2}}], "Two paths have the name 'a/b'"),
+        ([{"td": [[1]]}, {"td": [[1, 2]]}, {"td": [[1]]}], "'td' on rank 1: rows of shape (2,)"),
+    ],
+)
+def test_clashes_between_ranks_fail_all_until_drained(trees, words):
+    def clash(comm):
+        metrics = rlm.Metrics({"td": rlm.Concat()}, comm=comm)
+        metrics.add({**trees[comm.rank], "x": comm.rank})
+        try:
+            metrics.reduce()
+        finally:
+            if comm.rank < len(trees) - 1:
+                metrics.drain()
+            assert metrics.reduce()["x"] == len(trees) - 1
+
+    assert words in str(shared_error(clash, len(trees)))
+
+
+def test_rules_may_differ_only_where_no_key_is_affected():
+    def rank(key, comm):
+        metrics = rlm.Metrics({"x": rlm.Sum()} if comm.rank else None, comm=comm)
+        metrics.add({key: 1} if comm.rank else {})
+        return metrics.reduce()
+
+    assert run_ranks(lambda comm: rank("y", comm), 2) == [{"y": 1}] * 2
+    error = shared_error(lambda comm: rank("x", comm), 2)
+    assert "'x' is reduced by Mean() on rank 0 but by Sum() on rank 1" in str(error)
+
+
+def test_a_bad_merge_changes_nothing():
+    def partial(tree, rules=None):
+        worker = rlm.Metrics(rules)
+        worker.add(tree)
+        return worker.drain()
+
+    driver, good = rlm.Metrics(), partial({"x": 9})
+    driver.add({"x": 1})
+    with pytest.raises(TypeError, match="drain"):
+        driver.merge([good])
+    with pytest.raises(ValueError, match="a dict in partial 1"):
+        driver.merge(good, partial({"x": {"y": 1}}))
+    with pytest.raises(ValueError, match=r"Mean\(\) here but by Max\(\) in partial 1"):
+        driver.merge(good, partial({"x": 1}, {"x": rlm.Max()}))
+    assert driver.reduce() == {"x": 1}
+
+
+def test_values_stay_in_order_when_the_communicator_fails():
+    class Flaky(Seat):
+        def allgather(self, obj):
+            # Another thread adds while this one waits, so it must not be locked out.
+            tree = {"td": [2], "last": 2, "n": 2, "shape": {"changed": 1}}
+            adder = threading.Thread(target=metrics.add, args=(tree,))
+            adder.start()
+            adder.join()
+            self.allgather = lambda obj: [obj]
+            raise ConnectionError("the link is down")
+
+    clock = Clock()
+    rules = {"td": rlm.Concat(), "last": rlm.Last(), "n": rlm.Rate()}
+    metrics = rlm.Metrics(rules, comm=Flaky(0, 1), clock=clock)
+    metrics.add({"td": [1], "last": 1, "n": 4, "shape": 1})
+    clock.now = 1
+    with pytest.warns(UserWarning, match="dropped: 'shape'"), pytest.raises(ConnectionError):
+        metrics.reduce()
+    clock.now = 2
+    assert_same(metrics.reduce(), {"td": np.array([1, 2]), "last": 2, "n": 3, "shape": 1})
+
+
+def test_timer():
+    clock = Clock()
+    metrics = rlm.Metrics({"*": rlm.Concat()}, clock=clock)
+    timer = metrics.timer("t")
+
+    @metrics.timer("f")
+    def countdown(n):
+        clock.now += 1
+        return n and countdown(n - 1)
+
+    @metrics.timer("co")
+    async def coroutine():
+        clock.now += 5
+
+    with timer:
+        countdown(1)
+    with pytest.raises(StopIteration), timer:
+        coroutine().send(None)
+    seconds = {name: list(times) for name, times in metrics.reduce().items()}
+    assert seconds == {"f": [1, 2], "t": [2, 5], "co": [5]}
+    with pytest.raises(TypeError, match="str or int"):
+        metrics.timer(countdown)
+
+
+def test_repr_and_reset():
+    metrics = rlm.Metrics({"r": rlm.Window(3)})
+    metrics.add({"r": 1})
+    metrics.reduce()
+    metrics.add({"q": {"max": 1}, "s": "a"})
+    assert repr(metrics) == "Metrics({'q/max': Max(), 's': text, 'r': Window(3, of=Mean())})"
+    metrics.reset()
+    assert metrics.reduce() == {}

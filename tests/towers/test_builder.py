@@ -1,0 +1,156 @@
+"""The drop-in, where it differs from RLlib's class on purpose."""
+
+import collections
+import copy
+from unittest import mock
+
+import attrs
+import numpy as np
+import pytest
+import tree
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlmetrics as rlm
+from rlmetrics.testing import metric_trees, run_ranks
+from rlmetrics.towers import structure
+from tests.support import INF, NAN, assert_same, need, shared_error
+
+Pair = collections.namedtuple("Pair", "min_a b")
+
+
+@attrs.define
+class Box:
+    max_a: float
+
+
+def towers(*results, **others):
+    return {**{f"tower_{index}": result for index, result in enumerate(results)}, **others}
+
+
+def build(*steps, devices=1, comm=None):
+    builder = rlm.LearnerInfoBuilder(devices, comm=comm)
+    for step in steps:
+        builder.add_learn_on_batch_results(step)
+    return builder.finalize().get(rlm.DEFAULT_POLICY_ID)
+
+
+def test_arrays_keep_their_shape_across_steps_but_not_across_towers():
+    a, b = {"x": np.array([1.0, NAN]), "max_x": np.arange(2)}, {"x": np.array([3.0, 5.0])}
+    assert_same(build(a, b), {"x": np.array([2.0, 5.0]), "max_x": 1})
+    assert_same(build(towers(a, b), devices=2), {"x": 3, "max_x": 1})
+    assert build(b, {"x": np.ones(1)}) == {"x": 3}
+
+
+def test_each_step_counts_once():
+    steps = towers({"x": 1.0}, {"x": NAN}), towers({"x": 4.0}, {"x": 6.0})
+    assert build(*steps, devices=2) == {"x": 3}
+
+
+def test_keys_may_differ_and_none_is_skipped():
+    first = towers({"a": None, "b": None, "n": None}, {"a": 4, "b": {"c": 1}}, a=None)
+    result = build(first, towers(None, {"late": 2}), {"b": None}, devices=2)
+    assert result == {"a": 4, "b": {"c": 1}, "n": None, "late": 2}
+
+
+def test_strings_keep_their_last_value():
+    assert build(towers({"s": "a"}, {"s": "b"}), {"s": "c"}, {"s": None}, devices=2) == {"s": "c"}
+
+
+def test_td_error_may_be_a_scalar_a_list_or_none():
+    steps = towers({"td_error": 1}, {"td_error": [2, 3]}), {"td_error": None}, {"td_error": [4]}
+    assert_same(build(*steps, devices=2), {"td_error": np.array([1, 2, 3, 4])})
+
+
+def test_tensors():
+    torch = need("torch")
+    x = torch.tensor([1.0, 3.0], requires_grad=True)
+    result = build(towers({"x": x[0], "td_error": x}, {"x": x[1]}, extra=x), devices=2)
+    assert_same(result, {"x": 2, "td_error": np.array([1, 3]), "extra": np.array([1, 3])})
+
+
+def test_structures_keep_their_type():
+    first = {"list": [1, None], "tuple": (1, {"a": 1}), "pair": Pair(1, 1), "box": Box(1), "e": []}
+    second = {"list": [3, 5, 7], "tuple": (3, {}), "pair": Pair(3, 3), "box": Box(3)}
+    wanted = {"list": [2, 5, 7], "tuple": (2, {"a": 1}), "pair": Pair(1, 2), "box": Box(3), "e": []}
+    for result in (build(first, second), build(towers(first, second), devices=2)):
+        assert result == wanted
+        assert type(result["pair"]) is Pair
+
+
+@pytest.mark.parametrize("wrap", [lambda result: result, towers])
+def test_the_callers_dict_is_neither_emptied_nor_aliased(wrap):
+    result = {"stats": {"x": 1.0}, "td_error": np.ones(1)}
+    step, builder = wrap(result), rlm.LearnerInfoBuilder()
+    before = copy.deepcopy(step)
+    builder.add_learn_on_batch_results(step)
+    assert step == before
+    result["stats"]["x"] = result["td_error"][0] = 9.0
+    assert builder.finalize() == {"default_policy": {"stats": {"x": 1}, "td_error": 1}}
+
+
+@pytest.mark.parametrize(
+    ("bad", "error", "words"),
+    [
+        (towers({}), ValueError, "num_devices is 2"),
+        (towers({}, {}, {}), ValueError, "num_devices is 2"),
+        ({"tower_1": {}}, ValueError, "num_devices is 2"),
+        (towers({}, 5), TypeError, "tower_1"),
+        (towers({"y": 1}, {"y": "a"}), ValueError, "'y' is a number"),
+        ({"x": {"y": 1}}, ValueError, "'x' is a number .* but a dict"),
+        ({"td_error": np.ones((1, 2))}, ValueError, "'td_error': rows"),
+        ({"y": 1j}, TypeError, "'y'"),
+        ([1], TypeError, "results"),
+    ],
+)
+def test_a_bad_step_changes_nothing(bad, error, words):
+    builder, good = rlm.LearnerInfoBuilder(2), {"x": 1.0, "td_error": [1.0]}
+    builder.add_learn_on_batch_results(good, "p")
+    with pytest.raises(error, match=words):
+        builder.add_learn_on_batch_results_multi_agent({"other": good, "p": bad})
+    assert builder.finalize() == {"p": {"x": 1, "td_error": 1}}
+
+
+def test_a_cycle():
+    step = {}
+    step["a"] = [step]
+    for results in (step, towers(step)):
+        with pytest.raises(ValueError, match="64 levels"):
+            build(results)
+
+
+def test_adding_after_finalize():
+    builder = rlm.LearnerInfoBuilder()
+    assert (builder.is_finalized, builder.finalize(), builder.is_finalized) == (False, {}, True)
+    with pytest.raises(RuntimeError, match="finalized"):
+        builder.add_learn_on_batch_results({})
+
+
+def test_steps_of_all_ranks():
+    steps = [[{"x": 1, "td_error": [1]}] * 3, [], [{"x": 5, "td_error": [2]}]]
+    results = run_ranks(lambda comm: build(*steps[comm.rank], comm=comm), 3)
+    assert_same(results, [{"x": 2, "td_error": np.array([1, 1, 1, 2])}] * 3)
+    error = shared_error(lambda comm: build({"x": [1, "a"][comm.rank]}, comm=comm), 2)
+    assert "on rank 1: 'x' is a number" in str(error)
+
+
+def test_all_tower_reduce_with_dm_tree():
+    results = [{"td_error": np.ones(n), "s": {"min_a": n, "b": n, "td_error": n}} for n in (1, 2)]
+    wanted = {"td_error": np.ones(3), "s": {"min_a": 1, "b": 1.5, "td_error": 1.5}}
+    assert_same(tree.map_structure_with_path(rlm.all_tower_reduce, *results), wanted)
+
+
+numbers = st.sampled_from([1.5, -2.0, 3, True, NAN, INF, np.float32(4), 2**60 + 1, None])
+uniform = st.fixed_dictionaries(dict.fromkeys(["a", "min_a", "max_a", "td_error", 3], numbers))
+
+
+@given(st.lists(st.tuples(uniform, uniform) | st.tuples(uniform, metric_trees()), max_size=3))
+def test_the_fast_path_equals_the_plain_one(pairs):
+    steps = [towers(*pair) for pair in pairs]
+    fast = build(*steps, devices=2)
+    with mock.patch.object(structure, "reduce_numbers", return_value={}):
+        plain = build(*steps, devices=2)
+    assert_same(fast, plain)
+    assert [(k, type(v)) for k, v in (fast or {}).items()] == [
+        (k, type(v)) for k, v in (plain or {}).items()
+    ]

@@ -1,0 +1,58 @@
+"""The drop-in beside the installed RLlib's class."""
+
+import copy
+import warnings
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlmetrics as rlm
+from tests.support import NAN, assert_same, need
+
+rllib = need("ray.rllib.utils.metrics.learner_info")
+
+floats = st.floats(-100, 100, width=32)
+numbers = floats | floats.map(np.float32) | st.integers(-9, 9) | st.just(NAN)
+vectors = st.lists(floats | st.just(NAN), min_size=2, max_size=2).map(np.array)
+names = st.sampled_from(["loss", "kl", "min_q", "max_q", "q_max", "min", "td_error", "model"])
+
+
+def layouts(leaves):
+    """Strategies for strategies, so that all towers and steps share one structure."""
+    return st.recursive(
+        st.sampled_from(leaves),
+        lambda inner: (
+            st.dictionaries(names, inner, max_size=4).map(st.fixed_dictionaries)
+            | st.lists(inner, max_size=2).map(lambda items: st.tuples(*items))
+            | st.lists(inner, max_size=2).map(lambda items: st.tuples(*items).map(list))
+        ),
+        max_leaves=6,
+    )
+
+
+@given(st.data(), st.integers(0, 3), st.integers(1, 3))
+def test_equals_rllib_on_well_formed_results(data, devices, steps):
+    leaves = [numbers, numbers, st.none(), *([vectors] if devices else [])]
+    stats = st.fixed_dictionaries(data.draw(st.dictionaries(names, layouts(leaves))))
+    td_error = st.lists(floats, min_size=1, max_size=3).map(np.array)
+    step = tower = st.fixed_dictionaries(
+        {"learner_stats": stats, "td_error": td_error, "n": numbers}
+    )
+    if devices:
+        extras = {"learner_stats": st.fixed_dictionaries({"kl": numbers}), "n": numbers}
+        step = st.fixed_dictionaries({**{f"tower_{i}": tower for i in range(devices)}, **extras})
+    ours, theirs = rlm.LearnerInfoBuilder(devices or 1), rllib.LearnerInfoBuilder(devices or 1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="ray")
+        for _ in range(steps):
+            results = {"p": data.draw(step), "q": data.draw(step), "batch_count": 5}
+            ours.add_learn_on_batch_results_multi_agent(results)
+            theirs.add_learn_on_batch_results_multi_agent(copy.deepcopy(results))
+        # RLlib averages float32 in float32.
+        assert_same(ours.finalize(), theirs.finalize(), tolerance=1e-4)
+
+
+def test_constants():
+    for name in ("LEARNER_INFO", "LEARNER_STATS_KEY", "DEFAULT_POLICY_ID"):
+        assert getattr(rlm, name) == getattr(rllib, name)
