@@ -1,5 +1,8 @@
 from hypothesis import HealthCheck, settings
 
+# Scripts that tests start, and that doctest collection would otherwise import.
+collect_ignore_glob = ["*_job.py", "benchmarks/*"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,0 +1,54 @@
+"""Peak memory and payload size at ten times the values: python -m tests.benchmarks.memory."""
+
+import itertools
+import pickle
+import random
+import tracemalloc
+
+import rlmetrics as rlm
+from tests.engines.scenario import RULES
+
+KEYS = [f"k{index}" for index in range(30)]
+
+
+def same_key(values):
+    return ({"k0": value} for value in values)
+
+
+def changing_keys(values):
+    """Three of 30 keys in any order, which makes 24,360 different calls."""
+    chooser = random.Random(0)
+    return (dict.fromkeys(chooser.sample(KEYS, 3), value) for value in values)
+
+
+def measure(reducer, calls, adds):
+    """The peak bytes allocated during `adds` calls and a drain, and the bytes of the payload."""
+    source = random.Random(0)
+    values = itertools.cycle([source.lognormvariate(0, 1) for _ in range(50_021)])
+    trees = list(itertools.islice(calls(values), min(adds, 100_000)))
+    rlm.reduce_towers(
+        trees[:1], rules={"*": reducer}
+    )  # Takes numpy's lazy imports out of the count.
+    metrics = rlm.Metrics({"*": reducer})
+    tracemalloc.start()
+    try:
+        for step in range(adds):
+            metrics.add(trees[step % len(trees)], weight=2, step=step)
+        payload = len(pickle.dumps(metrics.drain()))
+        return tracemalloc.get_traced_memory()[1], payload
+    finally:
+        tracemalloc.stop()
+
+
+def main():
+    print("| Reducer | Keys | Peak kB at 1e5 adds | At 1e6 | Payload bytes at 1e5 | At 1e6 |")
+    print("|---|---|---|---|---|---|")
+    for (name, reducer), calls in itertools.product(RULES.items(), (same_key, changing_keys)):
+        if name != "concat":
+            few, many = (measure(reducer, calls, adds) for adds in (10**5, 10**6))
+            cells = reducer, calls.__name__, few[0] // 1000, many[0] // 1000, few[1], many[1]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""The scenario on a real engine: python -m tests.engines.collective_job ENGINE [ARGUMENTS]."""
+
+import os
+import pickle
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import rlmetrics as rlm
+from rlmetrics.testing import check_communicator
+from tests.engines import scenario
+from tests.support import Clock, Counting, assert_same, through_json
+
+
+def check(comm):
+    check_communicator(comm)
+    counting, clock = Counting(comm), Clock()
+    metrics = rlm.Metrics(scenario.RULES, comm=counting, clock=clock)
+    for interval in range(2):
+        scenario.record(metrics, comm.rank, comm.size, interval)
+        metrics.load_state_dict(through_json(metrics.state_dict()))
+        clock.now += scenario.SECONDS
+        result = metrics.reduce()
+        assert_same(result, scenario.expected(comm.size, interval), 1e-12)
+        assert (
+            len(set(comm.allgather(pickle.dumps(through_json(metrics.state_dict()["shared"])))))
+            == 1
+        )
+        assert counting.calls == interval + 1
+
+    culprit = comm.rank == 1
+    metrics.add({"x": {"y": 1}} if culprit else {"x": comm.rank})
+    with pytest.raises(ValueError, match="'x' is a number on rank 0 but a dict on rank 1"):
+        metrics.reduce()
+    if culprit:
+        metrics.drain()
+    assert metrics.reduce()["x"] == np.mean([r for r in range(comm.size) if r != 1])
+    with pytest.raises(TypeError, match="rank 1: Tower 0: 'loss'"):
+        rlm.reduce_towers([{"loss": 1j if culprit else 1}], comm=comm)
+    with pytest.raises(ValueError, match="rank 1 is in nanmean"):
+        rlm.nanmean([1], comm) if culprit else metrics.reduce()
+
+    large = np.arange(400_000 * culprit) / 3
+    assert_same(
+        rlm.reduce_towers([{"td_error": large}], comm=comm)["td_error"], np.arange(400_000) / 3, 0
+    )
+    os.write(1, f"passed {comm.rank}/{comm.size}\n".encode())
+
+
+def on_mpi():
+    from mpi4py import MPI
+
+    check(MPI.COMM_WORLD.Dup())
+
+
+def on_torch():
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    check(rlm.TorchComm())
+    group = dist.new_group([1, 2])
+    if dist.get_rank() == 0:
+        with pytest.raises(ValueError, match="not a member"):
+            rlm.TorchComm(group)
+    else:
+        check(rlm.TorchComm(group))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_jax(address, rank):
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    check(rlm.JaxComm())
+
+
+def on_torch_with_a_death(address, rank):
+    import torch.distributed as dist
+
+    class Doomed(rlm.TorchComm):
+        def allgather(self, obj):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    dist.init_process_group("gloo", f"tcp://{address}", world_size=2, rank=int(rank))
+    dist.barrier()
+    metrics = rlm.Metrics(comm=Doomed() if rank == "1" else rlm.TorchComm())
+    metrics.add({"x": [1, 3]})
+    with pytest.raises(RuntimeError):
+        metrics.reduce()
+    alone = rlm.Metrics()
+    alone.merge(metrics.drain())
+    print(alone.reduce())
+
+
+if __name__ == "__main__":
+    globals()[f"on_{sys.argv[1]}"](*sys.argv[2:])

@@ -1,0 +1,66 @@
+"""Real processes on loopback."""
+
+import signal
+import sys
+
+import pytest
+
+import rlmetrics as rlm
+from rlmetrics.testing import run_ranks
+from tests.engines import collective_job
+from tests.support import free_port, mpiexec, need, need_installed, run, run_together, torchrun
+
+JOB = "-m", "tests.engines.collective_job"
+
+
+def passed(output):
+    return sorted(line[7:] for line in output.splitlines() if line.startswith("passed "))
+
+
+def two_processes(engine):
+    address = f"127.0.0.1:{free_port()}"
+    return run_together([(sys.executable, *JOB, engine, address, rank) for rank in range(2)])
+
+
+def test_threads(capfd):
+    run_ranks(collective_job.check, 3)
+    assert passed(capfd.readouterr().out) == ["0/3", "1/3", "2/3"]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_mpi(size):
+    need_installed("mpi4py")
+    assert passed(run(*mpiexec(size, *JOB, "mpi"))) == [f"{rank}/{size}" for rank in range(size)]
+
+
+def test_torch_and_a_subgroup():
+    need_installed("torch")
+    assert passed(run(*torchrun(3, *JOB, "torch"))) == ["0/2", "0/3", "1/2", "1/3", "2/3"]
+
+
+def test_torch_without_a_process_group():
+    need("torch")
+    with pytest.raises(ValueError, match="init_process_group"):
+        rlm.TorchComm()
+
+
+def test_the_survivor_of_a_killed_peer_keeps_its_values():
+    need_installed("torch")
+    survivor, victim = two_processes("torch_with_a_death")
+    assert victim[0] == -signal.SIGKILL
+    assert survivor[:2] == (0, "{'x': 2.0}\n"), survivor[2]
+
+
+def test_jax():
+    need_installed("jax")
+    for rank, (code, out, err) in enumerate(two_processes("jax")):
+        assert (code, passed(out)) == (0, [f"{rank}/2"]), err
+
+
+def test_a_multiprocessing_pool():
+    assert run(sys.executable, "-m", "tests.engines.actor_job", "pool") == "passed\n"
+
+
+def test_ray_actors():
+    need_installed("ray")
+    assert "passed\n" in run(sys.executable, "-m", "tests.engines.actor_job", "ray")

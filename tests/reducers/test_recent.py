@@ -1,0 +1,90 @@
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlmetrics as rlm
+from rlmetrics.testing import run_ranks
+
+RULES = {
+    "all": rlm.Window(4, of=rlm.Concat()),
+    "last": rlm.Last(),
+    "ever": rlm.Lifetime(rlm.Last()),
+}
+
+
+def add(metrics, value, step=None):
+    metrics.add(dict.fromkeys(RULES, value), step=step)
+
+
+def newest(metrics):
+    result = metrics.reduce()
+    assert result["last"] == result["ever"] == result["all"][-1]
+    return result["all"].tolist()
+
+
+def test_a_window_is_not_one_ranks_tail():
+    def rank(comm):
+        metrics = rlm.Metrics({"r": rlm.Window(4)}, comm=comm)
+        for value in (0, 0, 8, 8):
+            metrics.add({"r": value})
+        return metrics.reduce()
+
+    assert run_ranks(rank, 2) == [{"r": 8}] * 2
+
+
+@given(st.permutations(range(12)), st.lists(st.integers(0, 2), min_size=12, max_size=12))
+def test_distinct_steps_make_it_exact(steps, owners):
+    def rank(comm):
+        metrics = rlm.Metrics(RULES, comm=comm)
+        for step, owner in zip(steps, owners):
+            if owner == comm.rank:
+                add(metrics, step, 2**60 + step)
+        return newest(metrics)
+
+    assert run_ranks(rank, 3) == [[8, 9, 10, 11]] * 3
+
+
+def test_a_later_interval_beats_a_greater_step():
+    metrics = rlm.Metrics(RULES)
+    add(metrics, 1, step=100)
+    metrics.reduce()
+    add(metrics, 2, step=5)
+    add(metrics, 3)
+    assert newest(metrics) == [1, 3, 2]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=25))
+def test_how_often_a_worker_drains_does_not_matter(events):
+    def run(drains_early):
+        driver, workers = rlm.Metrics(RULES), [rlm.Metrics(RULES) for _ in range(3)]
+        partials = [[], [], []]
+        for value, (index, drains) in enumerate(events):
+            add(workers[index], value)
+            if drains and drains_early:
+                partials[index].append(pickle.loads(pickle.dumps(workers[index].drain())))
+        for earlier, worker in zip(partials, workers):
+            for partial in (*earlier, worker.drain()):
+                driver.merge(partial)
+        return newest(driver)
+
+    assert run(drains_early=True) == run(drains_early=False)
+
+
+@pytest.mark.parametrize("merges_first", [True, False])
+def test_a_drain_that_is_merged_back_keeps_its_place_in_the_window(merges_first):
+    metrics = rlm.Metrics(RULES)
+    add(metrics, [1, 2, 3])
+    partial = metrics.drain()
+    calls = [lambda: metrics.merge(partial), lambda: add(metrics, [4, 5])]
+    for call in calls if merges_first else reversed(calls):
+        call()
+    assert metrics.reduce()["all"].tolist() == [2, 3, 4, 5]
+
+
+def test_scalars_and_arrays_keep_their_order():
+    metrics = rlm.Metrics({"x": rlm.Window(4, of=rlm.Sum())})
+    for leaf in (1, [10, 100], 1000, [10_000], 100_000):
+        metrics.add({"x": leaf})
+    assert metrics.reduce() == {"x": 111_100}

@@ -1,0 +1,199 @@
+import io
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlmetrics as rlm
+from rlmetrics.testing import run_ranks
+from tests.engines import scenario
+from tests.support import Clock, Seat, assert_same, need, shared_error, through_json
+
+RULES = {"steps": rlm.Lifetime(), "return": rlm.Window(4), "rate": rlm.Rate()}
+FORMAT_1 = json.loads((Path(__file__).parent / "fixtures/state_format_1.json").read_text())
+
+
+def busy_metrics():
+    metrics = rlm.Metrics(scenario.RULES, clock=Clock())
+    scenario.record(metrics, 0, 2, 0)
+    metrics.reduce()
+    scenario.record(metrics, 1, 2, 0)
+    metrics.add({"text": "é", "none": None})
+    return metrics
+
+
+def test_a_state_survives_json_pickle_and_torch():
+    torch = need("torch")
+    state, file = busy_metrics().state_dict(), io.BytesIO()
+    torch.save(state, file)
+    by_torch = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert state == by_torch == pickle.loads(pickle.dumps(state)) == through_json(state)
+    restored = rlm.Metrics(scenario.RULES, clock=Clock())
+    restored.load_state_dict(by_torch)
+    assert_same(restored.reduce(), busy_metrics().reduce(), tolerance=0)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_run_saved_on_two_ranks_resumes_on_any_number(size):
+    def before(comm):
+        metrics = rlm.Metrics(RULES, comm=comm)
+        metrics.add({"steps": 50, "return": [100, 1 + comm.rank, 3 + comm.rank]})
+        metrics.reduce()
+        return through_json(metrics.state_dict())
+
+    def after(comm):
+        metrics = rlm.Metrics(RULES, comm=comm)
+        metrics.load_state_dict(state)
+        standing = metrics.reduce()
+        metrics.add({"steps": 100 // size, "return": [] if comm.rank else 11})
+        return standing, metrics.reduce()
+
+    state = run_ranks(before, 2)[0]
+    wanted = {"steps": 100, "return": 2.5}, {"steps": 200, "return": 5}
+    assert run_ranks(after, size) == [wanted] * size
+
+
+@pytest.mark.parametrize(("seat", "steps"), [(Seat(1, 2), 10), (Seat(0, 1), 15)])
+def test_unshared_values_return_on_their_rank_alone_and_a_loss_warns(seat, steps):
+    earlier = rlm.Metrics(RULES)
+    earlier.add({"steps": 10})
+    earlier.reduce()
+    saver = rlm.Metrics(RULES, comm=Seat(0, 2))
+    saver.load_state_dict(earlier.state_dict())
+    saver.add({"steps": 5})
+    loader = rlm.Metrics(RULES, comm=seat)
+    with pytest.warns(UserWarning, match="may not be exact"):
+        loader.load_state_dict(saver.state_dict())
+    earlier.merge(loader.drain())
+    assert earlier.reduce() == {"steps": steps}
+
+
+def test_if_only_some_ranks_load_the_next_collective_raises():
+    state = rlm.Metrics().state_dict()
+
+    def rank(comm):
+        metrics = rlm.Metrics(comm=comm)
+        if comm.rank == 0:
+            metrics.load_state_dict(state)
+        try:
+            metrics.reduce()
+        finally:
+            metrics.load_state_dict(state)
+            assert metrics.reduce() == {}
+
+    assert "load_state_dict" in str(shared_error(rank, 2))
+
+
+def test_if_only_some_ranks_reset_the_next_collective_raises():
+    def rank(comm):
+        metrics = rlm.Metrics(RULES, comm=comm)
+        metrics.add({"steps": 1})
+        metrics.reduce()
+        if comm.rank:
+            metrics.reset()
+        metrics.reduce()
+
+    assert "reset" in str(shared_error(rank, 2))
+
+
+def test_downtime_is_not_counted():
+    clock = Clock()
+    saver, loader = rlm.Metrics(RULES, clock=clock), rlm.Metrics(RULES, clock=clock)
+    saver.add({"rate": 30})
+    clock.now = 1
+    state = saver.state_dict()
+    clock.now = 1000
+    loader.load_state_dict(state)
+    clock.now = 1002
+    assert loader.reduce() == {"rate": 10}
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        (lambda state: {"format": 2}, ValueError, "format 2, which is newer"),
+        (lambda state: {}, ValueError, "lacks"),
+        (lambda state: json.dumps(state), TypeError, "state must be"),
+        (lambda state: {**state, "local": object()}, ValueError, "damaged"),
+        (lambda state: rlm.Normalizer(1).state_dict(), ValueError, "of a Normalizer"),
+        (lambda state: state, ValueError, r"other rules: 'all/window'.*Window\(5.*Window\(6"),
+    ],
+)
+def test_a_refused_state_changes_nothing(change, error, cause):
+    metrics = rlm.Metrics({**scenario.RULES, "window": rlm.Window(6)}, clock=Clock())
+    metrics.add({"window": 1})
+    before = metrics.state_dict()
+    with pytest.raises(error, match=cause):
+        metrics.load_state_dict(change(busy_metrics().state_dict()))
+    assert metrics.state_dict() == before
+
+
+@given(st.data())
+def test_damage_anywhere_is_found(data):
+    node = state = busy_metrics().state_dict()
+    while True:
+        key = data.draw(st.sampled_from(list(node if isinstance(node, dict) else range(len(node)))))
+        if not (node[key] and isinstance(node[key], dict | list)):
+            break
+        node = node[key]
+    if data.draw(st.booleans()):
+        del node[key]
+    else:
+        node[key] = -12345
+    with pytest.raises(ValueError, match="damaged"):
+        rlm.Metrics(scenario.RULES).load_state_dict(state)
+
+
+def test_a_rule_for_a_new_key_may_be_added_on_resume():
+    metrics = rlm.Metrics({"new": rlm.Sum(), **scenario.RULES})
+    metrics.load_state_dict(busy_metrics().state_dict())
+    assert metrics.reduce()["text"] == "é"
+
+
+# The fixture is never rewritten. Every key got 1 and 2 in an interval that was logged at step 100,
+# and then 3 and NaN; "sketch" also got the numbers up to 2,000. Each interval lasted 2 seconds.
+
+
+def test_format_1_of_metrics_and_logger_loads():
+    rules = {
+        "mean": rlm.Mean(),
+        "rows": rlm.Mean(axis=0),
+        "low": rlm.Min(),
+        "high": rlm.Max(),
+        "sum": rlm.Sum(),
+        "last": rlm.Last(),
+        "stats": rlm.Stats(),
+        "concat": rlm.Concat(),
+        "exact": rlm.Quantiles(0.5),
+        "sketch": rlm.Quantiles(0.5),
+        "rate": rlm.Rate(),
+        "window": rlm.Window(3),
+        "lifetime": rlm.Lifetime(),
+        "ema": rlm.Ema(0.5),
+    }
+    metrics = rlm.Metrics(rules, clock=Clock())
+    logger = rlm.Logger(metrics, [])
+    logger.load_state_dict(FORMAT_1["logger"])
+    metrics.add({**dict.fromkeys(rules, 5), "rows": [[5, 5]]})
+    row = logger.log(160)
+    assert row.pop("sketch/p50") == pytest.approx(999, rel=0.01)
+    wanted = {
+        **{"mean": 4, "rows": np.array([4, 4]), "low": 3, "high": 5, "sum": 8, "last": 5},
+        **{"stats/mean": 4, "stats/std": 1, "stats/min": 3, "stats/max": 5, "stats/count": 2},
+        **{"concat": np.array([3, np.nan, 5]), "exact/p50": 4, "rate": 4, "window": 10 / 3},
+        **{"lifetime": 11, "ema": 2.75, "tree/7/text": "é", "tree/none": None, "nans/mean": 1},
+        **{"iteration": 1, "time/elapsed": 4, "time/steps_per_second": 30},
+    }
+    assert_same({name: row[name] for name in wanted}, wanted)
+
+
+def test_format_1_of_normalizer_loads():
+    normalizer = rlm.Normalizer({"scalar": (), "vector": 2})
+    normalizer.load_state_dict(FORMAT_1["normalizer"])
+    scalar, vector = normalizer.moments.values()
+    assert_same([scalar.count, scalar.nans, scalar.mean, scalar.var(1)], [3, 1, 2.0, 1.0])
+    assert_same([vector.mean, vector.max], [np.array([2, 2]), np.array([3, 3])])

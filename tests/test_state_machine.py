@@ -1,0 +1,159 @@
+"""Interleave every call on several ranks, beside a plain model that keeps every value."""
+
+import pickle
+import statistics
+from fractions import Fraction
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+
+import rlmetrics as rlm
+from rlmetrics.testing import run_ranks
+from tests.engines.scenario import RULES
+from tests.support import NAN, Clock, Seat, assert_same, through_json
+
+SIZE = 3
+ranks = st.integers(0, SIZE - 1)
+calls = st.lists(
+    st.tuples(
+        st.sets(st.sampled_from(sorted(RULES)), min_size=4).map(sorted),
+        st.integers(-9, 9) | st.floats(-9, 9, width=16) | st.just(NAN),
+        st.sampled_from([None, 0, 2, 3]),
+        st.none() | st.integers(0, 2),
+    ),
+    min_size=1,
+    max_size=4,
+)
+
+
+class Model:
+    """Keeps each rank's (key, value, weight, step) in arrival order."""
+
+    def __init__(self):
+        self.own = [[] for _ in range(SIZE)]
+        self.history = {}  # For each key, one list for each interval, oldest value first.
+
+    def reduce(self, seconds):
+        results = {}
+        keys = {entry[0] for entries in self.own for entry in entries}
+        for key in keys | (self.history.keys() & {"sum", "rate", "window", "lifetime", "ema"}):
+            arrived = [[entry[1:] for entry in entries if entry[0] == key] for entries in self.own]
+            kept = [[e for e in entries if e[0] == e[0] and e[1]] for entries in arrived]
+            by_age = sorted(
+                (step, Fraction(index + 1, len(entries)), rank, value, weight)
+                for rank, entries in enumerate(kept)
+                for index, (value, weight, step) in enumerate(entries)
+            )
+            self.history.setdefault(key, []).append([entry[3:] for entry in by_age])
+            everything = [entry[0] for entries in arrived for entry in entries]
+            results[key] = result_of(key, self.history[key], everything, seconds)
+        self.own = [[] for _ in range(SIZE)]
+        return results
+
+
+def mean(pairs):
+    return statistics.fmean(repeated(pairs)) if pairs else NAN
+
+
+def repeated(pairs):
+    return [value for value, weight in pairs for _ in range(weight)]
+
+
+def result_of(key, history, everything, seconds):
+    now, ever = history[-1], [pair for pairs in history for pair in pairs]
+    values = [value for value, _ in now]
+    ema = NAN
+    for pairs in filter(None, history):
+        ema = mean(pairs) if ema != ema else 0.75 * ema + 0.25 * mean(pairs)
+    low, high = min(values, default=NAN), max(values, default=NAN)
+    std = statistics.stdev(repeated(now)) if len(repeated(now)) > 1 else NAN
+    return {
+        "mean": mean(now),
+        "rows": mean(now),
+        "low": low,
+        "high": high,
+        "sum": sum(values),
+        "last": values[-1] if values else NAN,
+        "stats": {"mean": mean(now), "std": std, "min": low, "max": high, "count": len(now)},
+        "concat": np.array(everything),
+        "quantiles": dict(zip(["p50", "p90"], np.quantile(values or [NAN], [0.5, 0.9]))),
+        "rate": sum(values) / seconds,
+        "window": mean(ever[-5:]),
+        "lifetime": sum(value for value, _ in ever),
+        "ema": ema,
+    }[key]
+
+
+class Ranks(RuleBasedStateMachine):
+    """Steps are few or none, so that the rule for ties decides what is newest."""
+
+    def __init__(self):
+        super().__init__()
+        self.clock, self.model = Clock(), Model()
+        self.seats = [Seat(rank, SIZE) for rank in range(SIZE)]
+        self.metrics = [self.build(seat) for seat in self.seats]
+
+    def build(self, comm=None):
+        return rlm.Metrics(RULES, comm=comm, clock=self.clock)
+
+    def record(self, metrics, rank, keys, value, weight, step):
+        metrics.add(dict.fromkeys(keys, value), weight=weight, step=step)
+        weight, step = 1 if weight is None else weight, -1 if step is None else step
+        self.model.own[rank] += [(key, value, weight, step) for key in keys]
+
+    @rule(rank=ranks, calls=calls)
+    def add(self, rank, calls):
+        for call in calls:
+            self.record(self.metrics[rank], rank, *call)
+
+    @rule()
+    def save_and_load(self):
+        states = [through_json(metrics.state_dict()) for metrics in self.metrics]
+        self.metrics = [self.build(seat) for seat in self.seats]
+        for metrics, state in zip(self.metrics, states):
+            metrics.load_state_dict(state)
+
+    @rule(resume_from_rank_0=st.booleans())
+    def reduce(self, resume_from_rank_0):
+        def rank(comm):
+            self.seats[comm.rank].allgather = comm.allgather
+            return self.metrics[comm.rank].reduce()
+
+        self.clock.now += 2
+        assert_same(run_ranks(rank, SIZE), [self.model.reduce(2)] * SIZE)
+        if resume_from_rank_0:
+            state = self.metrics[0].state_dict()
+            for metrics in self.metrics:
+                metrics.load_state_dict(state)
+
+    def teardown(self):
+        self.reduce(resume_from_rank_0=False)
+
+
+class RanksAndActors(Ranks):
+    """Drains move values between workers. Steps are distinct, so what is newest stays exact."""
+
+    step = 0
+
+    def record(self, metrics, rank, keys, value, weight, step):
+        self.step += 1
+        super().record(metrics, rank, keys, value, weight, self.step + 1000 * (step or 0))
+
+    @rule(rank=ranks, calls=calls)
+    def merge_an_actors_drain(self, rank, calls):
+        actor = self.build()
+        for call in calls:
+            self.record(actor, rank, *call)
+        self.metrics[rank].merge(pickle.loads(pickle.dumps(actor.drain())))
+
+    @rule(sender=ranks, receiver=ranks)
+    def drain_into_a_rank(self, sender, receiver):
+        self.metrics[receiver].merge(self.metrics[sender].drain())
+        moved, self.model.own[sender] = self.model.own[sender], []
+        self.model.own[receiver] += moved
+
+
+TestRanks, TestRanksAndActors = Ranks.TestCase, RanksAndActors.TestCase
+TestRanks.settings = TestRanksAndActors.settings = settings(stateful_step_count=15)

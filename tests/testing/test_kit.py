@@ -1,0 +1,97 @@
+"""The checks can fail, each for its own law."""
+
+import collections
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import find, given
+from hypothesis import strategies as st
+
+import rlmetrics as rlm
+from rlmetrics.testing import check_communicator, check_reducer, metric_trees, run_ranks, shards
+from tests.support import Counting
+
+Boxed = collections.namedtuple("Boxed", "total")
+
+
+def broken(**methods):
+    return type("Broken", (rlm.Sum,), methods)()
+
+
+def extend_in_place(self, left, right):
+    left += right
+    return left
+
+
+@pytest.mark.parametrize(
+    ("reducer", "law"),
+    [
+        (broken(empty=lambda self: 1), "identity"),
+        (
+            broken(
+                empty=lambda self: 0,
+                partial=lambda s, v, w: float(v.max()),
+                merge=lambda s, a, b: max(a, b),
+            ),
+            "identity",
+        ),
+        (broken(merge=lambda self, a, b: (a + b) / 2 if a and b else a + b), "associativity"),
+        (broken(partial=lambda self, values, weights: float(values.mean())), "split invariance"),
+        (broken(partial=lambda self, v, w: len(v) * (1 if w is None else 2)), "split invariance"),
+        (broken(empty=lambda s: [], partial=lambda s, v, w: [1], merge=extend_in_place), "purity"),
+        (broken(partial=lambda self, values, weights: values.sort() or 0), "purity"),
+        (broken(partial=lambda self, values, weights: Boxed(1)), "state round trip"),
+    ],
+)
+def test_a_broken_reducer_fails(reducer, law):
+    with pytest.raises(AssertionError, match=law):
+        check_reducer(reducer)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "law"),
+    [
+        (lambda items: items[::-1], "rank order"),
+        (lambda items: items[:1], "rank order"),
+        (
+            lambda items: [{**i, "b": np.float32(i["b"])} if type(i) is dict else i for i in items],
+            "exact",
+        ),
+        (lambda items: [i[:65_536] if type(i) is bytes else i for i in items], "large"),
+    ],
+)
+def test_a_broken_communicator_fails(spoil, law):
+    class Broken(Counting):
+        def allgather(self, obj):
+            return spoil(super().allgather(obj))
+
+    with pytest.raises(AssertionError, match=law):
+        run_ranks(lambda comm: check_communicator(Broken(comm)), 2)
+    check_communicator(rlm.LocalComm())
+
+
+@pytest.mark.timeout(20)  # The group's own time-out is 60 seconds.
+def test_run_ranks_raises_the_cause_at_once():
+    with pytest.raises(ZeroDivisionError):
+        run_ranks(lambda comm: comm.allgather(1 / (2 - comm.rank)), 3)
+    with pytest.raises(RuntimeError, match="Rank 0 ended"):
+        run_ranks(lambda comm: comm.rank and comm.allgather(1), 2)
+
+
+def test_run_ranks_pickles():
+    sent = [1]
+    assert run_ranks(lambda comm: comm.allgather(sent)[0] is sent, 1) == [False]
+    with pytest.raises((pickle.PicklingError, AttributeError)):
+        run_ranks(lambda comm: comm.allgather(lambda: 1), 2)
+
+
+@given(st.lists(st.integers()), st.data())
+def test_shards_join_to_the_values(values, data):
+    assert rlm.flatten_lists(data.draw(shards(values))) == values
+
+
+def test_the_strategies_reach_the_hard_cases():
+    assert find(shards([1, 2]), lambda parts: len(parts) > 2 and [] in parts)
+    assert find(metric_trees(), lambda tree: "/" in "".join(rlm.flatten_tree(tree)))
+    assert find(metric_trees(), lambda tree: "nan" in repr(tree))
