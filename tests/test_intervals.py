@@ -114,7 +114,7 @@ def test_rank_0_keeps_the_time():
     def answers(comm):
         clock = Clock()
         due = rlm.EverySeconds(5, comm=comm, clock=clock)
-        for clock.now in [4, 5, 9, 30, 31] if comm.rank == 0 else [99] * 5:  # noqa: B020
+        for clock.now in [4, 5, 9, 30, 31] if comm.rank == 0 else [99] * 5:
             yield due()
 
     assert run_ranks(lambda comm: list(answers(comm)), 2) == [[False, True, False, True, False]] * 2

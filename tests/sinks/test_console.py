@@ -1,0 +1,59 @@
+import io
+
+import numpy as np
+import pytest
+
+import rlmetrics as rlm
+from tests.support import NAN
+
+
+def shown(row, step=1, **options):
+    file = io.StringIO()
+    rlm.Console(file, **options)(row, step)
+    return file.getvalue().splitlines()[:-1]
+
+
+def test_the_table():
+    stats = {"mean": 21.456, "std": 3.0, "min": 9, "max": 40, "count": 1200}
+    row = {
+        "a/x": 1e-7,
+        "r": stats,
+        "b": {"損失": None},
+        "a/td": np.array([1, NAN, 3]),
+        "step": 12345.6,
+    }
+    assert shown(row, 2500) == [
+        "step 2,500",
+        "  r       21.46 ± 3  (min 9, max 40, count 1,200)",
+        "  a/",
+        "    x     1e-07",
+        "    td    array (3,): mean 2, min 1, max 3",
+        "  b/",
+        "    損失  None",
+        "  metrics/",
+        "    step  12,346",
+    ]
+
+
+def test_long_keys_stay_whole_and_control_characters_are_escaped():
+    lines = shown({"k" * 99 + "1": 1, "k" * 99 + "2": 2, "a\nb": "\x1b[2J\u202e"})
+    assert [line.split()[0][-2:] for line in lines[1:3]] == ["k1", "k2"]
+    assert lines[3].split() == [r"a\nb", r"\x1b[2J\u202e"]
+
+
+@pytest.mark.parametrize(
+    ("step", "speed", "heading"),
+    [
+        (250, 0.2, "step 250 of 1,000  [#####...............] 25%  1:02:30 left"),
+        (0, NAN, "step 0 of 1,000  [....................] 0%"),
+        (1200, 5.0, "step 1,200 of 1,000  [####################] 100%"),
+    ],
+)
+def test_progress(step, speed, heading):
+    assert shown({"time/steps_per_second": speed}, step, total_steps=1e3)[0] == heading
+
+
+def test_an_ascii_terminal():
+    file = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    rlm.Console(file)({"é": {"mean": 1, "std": 2}}, 1)
+    assert rb"\xe9  1 +/- 2" in file.buffer.getvalue()

@@ -1,0 +1,59 @@
+import os
+
+import numpy as np
+import pytest
+
+import rlmetrics as rlm
+from tests.support import Seat
+
+
+def write(path):
+    path.write_text("weights")
+
+
+def steps(folder):
+    return [int(path.stem.rpartition("-")[2]) for path in sorted(folder.glob("model-*"))]
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [(1, [100]), (2, [10, 100]), (None, [9, 10, 100]), (0, [])]
+)
+def test_keep(tmp_path, keep, kept):
+    checkpoints = rlm.Checkpoints(tmp_path / "new", write, keep=keep, suffix=".pt")
+    assert checkpoints.latest() is None
+    paths = [checkpoints.save(step) for step in (9, 10, 100)]
+    assert steps(tmp_path / "new") == kept
+    assert (
+        checkpoints.latest()
+        == paths[-1]
+        == (tmp_path / "new/model-000000000100.pt" if kept else None)
+    )
+
+
+def test_later_steps_and_other_peoples_files_are_left_alone(tmp_path):
+    others = ["model-3", "model-best", "model-000000000001.bak", "model-a-000000000001"]
+    for name in others:
+        write(tmp_path / name)
+    checkpoints = rlm.Checkpoints(tmp_path, write)
+    trained, _, restarted = map(checkpoints.save, (10**13, 5, 6))
+    assert sorted(os.listdir(tmp_path)) == sorted([*others, trained.name, restarted.name])
+    assert checkpoints.latest() == trained
+
+
+def test_only_rank_0_writes(tmp_path):
+    checkpoints = rlm.Checkpoints(tmp_path, write, comm=Seat(1, 2))
+    assert (checkpoints.save(1), os.listdir(tmp_path)) == (None, [])
+    assert rlm.Checkpoints(tmp_path, write, comm=Seat(0, 2)).save(1) == checkpoints.latest()
+
+
+def test_a_writer_that_adds_an_extension_needs_the_suffix(tmp_path):
+    with pytest.raises(ValueError, match="pass that as suffix"):
+        rlm.Checkpoints(tmp_path, np.savez).save(1)
+    assert rlm.Checkpoints(tmp_path, np.savez, suffix=".npz").save(1).exists()
+    assert len(os.listdir(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("options", [{"keep": -1}, {"name": "a/b"}, {"suffix": 3}])
+def test_bad_arguments(tmp_path, options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        rlm.Checkpoints(tmp_path, write, **options)

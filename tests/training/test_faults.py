@@ -1,0 +1,122 @@
+"""Real kills, real failed writes and real permissions."""
+
+import contextlib
+import csv
+import json
+import os
+import resource
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import rlmetrics as rlm
+from tests.support import mpiexec, need_installed, run, run_together
+
+
+def job(folder, *kill):
+    return mpiexec(2, "-m", "tests.training.killable_job", folder, *kill)
+
+
+def logs(folder):
+    with open(folder / "log.csv", newline="") as file:
+        rows = [
+            *csv.DictReader(file),
+            *map(json.loads, (folder / "log.jsonl").read_text().splitlines()),
+        ]
+    return [
+        [item for item in row.items() if not item[0].startswith(("time/", "memory/"))]
+        for row in rows
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    need_installed("mpi4py")
+    folder = tmp_path_factory.mktemp("unbroken")
+    run(*job(folder))
+    assert len(logs(folder)) == 20
+    return logs(folder)
+
+
+@pytest.mark.parametrize(
+    "kills",
+    [
+        [("rank1", 11)],
+        [("mid.csv", 8)],
+        [("mid.csv", 16)],
+        [("mid.jsonl", 16)],
+        [("renaming.csv", 10)],
+        [("mid.ckpt", 12)],
+        [("renaming.ckpt", 18)],
+        [("mid.csv", 2)],
+        [("rank1", 11), ("mid.dropped", 8), ("renaming.jsonl", 8), ("mid.jsonl", 14)],
+    ],
+    ids=str,
+)
+def test_a_killed_and_resumed_run_leaves_the_same_logs(tmp_path, unbroken, kills):
+    for kill in kills:
+        ((code, out, err),) = run_together([job(tmp_path, *kill)])
+        assert code != 0
+        assert "Traceback" not in out + err
+    run(*job(tmp_path))
+    assert logs(tmp_path) == unbroken
+    assert not list(tmp_path.glob(".*"))
+
+
+@contextlib.contextmanager
+def full_disk(folder):
+    """The kernel refuses to let any file grow past 10 bytes more than the smallest log has."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    size = min(path.stat().st_size for path in folder.glob("log.*"))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size + 10, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextlib.contextmanager
+def unwritable(folder):
+    user, paths = os.geteuid(), [folder, *folder.iterdir()]
+    for path in paths:
+        path.chmod(0o555)
+    os.seteuid(user or 65534)  # Permissions do not bind root.
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        for path in paths:
+            path.chmod(0o755)
+
+
+@pytest.fixture
+def folder():
+    """Unlike `tmp_path`, one that another user can reach."""
+    path = Path(tempfile.mkdtemp())
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.mark.parametrize("fault", [full_disk, unwritable])
+@pytest.mark.parametrize("column", ["a", "late"])
+def test_a_failing_disk_harms_nothing_earlier(folder, fault, column):
+    def contents():
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    sinks = [rlm.CSV(folder / "log.csv"), rlm.JSONL(folder / "log.jsonl")]
+    checkpoints = rlm.Checkpoints(folder, lambda path: path.write_bytes(b"w" * 999))
+    with rlm.Logger(rlm.Metrics(), sinks) as logger:
+        logger.write({"a": 0.1}, 1)
+        checkpoints.save(1)
+        before = contents()
+        with fault(folder), pytest.warns(UserWarning, match="rows are kept") as caught:
+            logger.write({column: 1 / 3}, 2)
+        for step in (1, 2):
+            with pytest.raises(OSError, match=r"too large|denied"), fault(folder):
+                checkpoints.save(step)
+        assert len(caught) == 2
+        assert contents() == before
+        logger.write({"a": 0.3}, 3)
+    assert [int(row[0][1]) for row in logs(folder)] == [1, 2, 3] * 2
