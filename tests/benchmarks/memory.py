@@ -1,4 +1,4 @@
-"""Peak memory and payload size at ten times the values: python -m tests.benchmarks.memory."""
+"""Peak memory and payload size at ten times the values."""
 
 import itertools
 import pickle
@@ -6,6 +6,7 @@ import random
 import tracemalloc
 
 import rlmetrics as rlm
+from tests.benchmarks.harness import print_header, print_row
 from tests.engines.scenario import RULES
 
 KEYS = [f"k{index}" for index in range(30)]
@@ -41,14 +42,9 @@ def measure(reducer, calls, adds):
 
 
 def main():
-    print("| Reducer | Keys | Peak kB at 1e5 adds | At 1e6 | Payload bytes at 1e5 | At 1e6 |")
-    print("|---|---|---|---|---|---|")
+    columns = "Peak kB, 1e5 adds", "1e6 adds", "Payload bytes, 1e5 adds", "1e6 adds"
+    print_header("memory", "Reducer", "Calls", *columns)
     for (name, reducer), calls in itertools.product(RULES.items(), (same_key, changing_keys)):
         if name != "concat":
             few, many = (measure(reducer, calls, adds) for adds in (10**5, 10**6))
-            cells = reducer, calls.__name__, few[0] // 1000, many[0] // 1000, few[1], many[1]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            print_row(reducer, calls.__name__, few[0] // 1000, many[0] // 1000, few[1], many[1])

@@ -59,7 +59,7 @@ def test_on_a_stable_baselines3_vec_env():
         for env, record in episodes.step(reward, dones, infos=infos).items():
             got[env].append(record)
             if infos[env]["TimeLimit.truncated"] != wanted[env][-1]["truncated"]:
-                # It fell on the last step allowed, which Stable-Baselines3 does not call a time-out.
+                # It fell on the last step allowed, which SB3 does not call a time-out.
                 wanted[env][-1]["truncated"] = False
     assert {record["truncated"] for record in got[0]} == {True, False}
     assert got == wanted

@@ -1,0 +1,69 @@
+"""Time rlmetrics and a peer in turn, in one process, after checking that their answers agree."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tests.support import assert_same
+
+
+class Race(NamedTuple):
+    work: str
+    peer: str
+    ours: Callable[[], object]
+    theirs: Callable[[], object]
+    tolerance: float = 1e-9
+    target: str = ""
+
+
+class Outcome(NamedTuple):
+    race: Race
+    ours: float
+    theirs: float
+
+    @property
+    def ratio(self):
+        return self.theirs / self.ours
+
+
+def timed(function):
+    gc.collect()
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def median_times(functions, rounds):
+    """Taking turns spreads any drift in the machine's speed over all sides."""
+    # Otherwise a full collection walks all of torch and Ray, at the cost of whoever triggers it.
+    gc.collect()
+    gc.freeze()
+    times = [[timed(function) for function in functions] for _ in range(rounds)]
+    gc.unfreeze()
+    return list(map(statistics.median, zip(*times)))
+
+
+def run_race(race, rounds):
+    assert_same(race.ours(), race.theirs(), race.tolerance, race.work)
+    return Outcome(race, *median_times([race.ours, race.theirs], rounds))
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(title, *cells):
+    print(f"\n## {title}\n")
+    print_row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def figure(number):
+    """Three significant digits, without an exponent."""
+    return f"{float(f'{number:.3g}'):,g}"
+
+
+def times(ratio):
+    return f"{float(f'{ratio:.2g}'):,g}\N{MULTIPLICATION SIGN}"

@@ -1,0 +1,21 @@
+"""What needs processes of its own: real ranks, import time, and a whole training run."""
+
+import functools
+import sys
+
+from tests.benchmarks.harness import figure, median_times, print_header, print_row, times
+from tests.support import mpiexec, run, torchrun
+
+
+def main():
+    print_header("processes", "Work", "Beside", "rlmetrics, ms", "Peer, ms", "Ratio")
+    for launch, engine in ((torchrun, "gloo"), (mpiexec, "mpi")):
+        print(run(*launch(2, "-m", "tests.benchmarks.ranks_job", engine)), end="")
+    imports = (
+        functools.partial(run, sys.executable, "-c", f"import {m}")
+        for m in ("rlmetrics", "numpy, tree")
+    )
+    ours, theirs = median_times(list(imports), 21)
+    cells = figure(1000 * ours), figure(1000 * theirs), times(theirs / ours)
+    print_row("start Python and `import rlmetrics`", "`import numpy, tree`", *cells)
+    print("\n" + run(sys.executable, "-m", "tests.benchmarks.share_job"), end="")

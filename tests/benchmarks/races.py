@@ -1,0 +1,301 @@
+"""The work that rlmetrics and each peer are given. The final reduce is always included."""
+
+import collections
+import functools
+import pickle
+import statistics
+
+import bottleneck
+import elements
+import gymnasium as gym
+import numpy as np
+import torch
+import torchmetrics
+from ray.rllib.utils.metrics import learner_info
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from stable_baselines3.common import logger as sb3_logger
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+
+import rlmetrics as rlm
+from tests.benchmarks.harness import Race
+
+RANDOM = np.random.default_rng(0)
+KEYS = [f"key_{index}" for index in range(100)]
+SB3 = "Stable-Baselines3 `record_mean`"
+
+
+def dicts(count=10_000, convert=float):
+    return [dict(zip(KEYS, map(convert, row))) for row in RANDOM.normal(size=(count, 20))]
+
+
+def add_all(trees, weight=None):
+    metrics = rlm.Metrics()
+    for tree in trees:
+        metrics.add(tree, weight=weight)
+    return metrics.reduce()
+
+
+def record_all(trees):
+    logger = sb3_logger.Logger(None, [])
+    for tree in trees:
+        for key, value in tree.items():
+            logger.record_mean(key, value)
+    return dict(logger.name_to_value)
+
+
+def beside_sb3(work, trees, **options):
+    return Race(work, SB3, lambda: add_all(trees), lambda: record_all(trees), **options)
+
+
+def nested_race():
+    flat = dicts()
+    nested = [{f"g{g}": {k: t[k] for k in KEYS[5 * g : 5 * g + 5]} for g in range(4)} for t in flat]
+
+    def ours():
+        return {k: v for group in add_all(nested, weight=32).values() for k, v in group.items()}
+
+    work = "the same in 4 sub-dicts, with a weight"
+    return Race(work, f"{SB3}, flat", ours, lambda: record_all(flat), target="1.5 / 3")
+
+
+def tensor_race():
+    trees = dicts(convert=lambda value: torch.tensor(value, dtype=torch.float32))
+
+    def theirs():
+        logger = sb3_logger.Logger(None, [])
+        for tree in trees:
+            for key, value in tree.items():
+                logger.record_mean(key, value.item())
+        return dict(logger.name_to_value)
+
+    work, peer = "the same as 0-d torch tensors", "`record_mean(t.item())`"
+    return Race(work, peer, lambda: add_all(trees), theirs, target="1 / 1.5")
+
+
+def builder_race():
+    names = [f"{('min_', 'max_', '', '', '')[index % 5]}stat{index}" for index in range(50)]
+
+    def tower():
+        stats = dict(zip(names, RANDOM.normal(size=50).tolist()))
+        return {"learner_stats": stats, "td_error": RANDOM.normal(size=32).astype(np.float32)}
+
+    steps = [{f"tower_{index}": tower() for index in range(8)} for _ in range(30)]
+
+    def build(kind):
+        builder = kind(num_devices=8)
+        for step in steps:
+            builder.add_learn_on_batch_results(dict(step))
+        return builder.finalize()
+
+    sides = (functools.partial(build, module.LearnerInfoBuilder) for module in (rlm, learner_info))
+    work = "LearnerInfoBuilder: 8 towers, 50 stats and td_error, 30 steps"
+    return Race(work, "RLlib's", *sides, target="10 / 30")
+
+
+def moments_race(library, peer, target=""):
+    values = RANDOM.normal(size=4_000_000)
+    values[RANDOM.random(len(values)) < 0.01] = np.nan
+
+    def ours():
+        moments = rlm.Moments.of(values)
+        return [moments.mean, moments.std(), moments.min, moments.max]
+
+    def theirs():
+        return [getattr(library, f"nan{name}")(values) for name in ("mean", "std", "min", "max")]
+
+    return Race(
+        "mean, deviation, min and max of 4M float64, 1% NaN", peer, ours, theirs, target=target
+    )
+
+
+def merge_race(work, keys, count, reducer, options, read=(None, None), **race_options):
+    """Each of 256 workers sends `count` values for each key. `read` makes the answers alike."""
+    ours_sent, theirs_sent = [], []
+    for _ in range(256):
+        metrics, logger = rlm.Metrics({"*": reducer}), MetricsLogger()
+        for row in RANDOM.lognormal(size=(count, keys)).tolist():
+            metrics.add(dict(zip(KEYS, row)))
+            for key, value in zip(KEYS, row):
+                logger.log_value(key, value, **options)
+        ours_sent.append(pickle.dumps(metrics.drain()))
+        theirs_sent.append(pickle.dumps(logger.reduce()))
+
+    def ours():
+        driver = rlm.Metrics({"*": reducer})
+        driver.merge(*map(pickle.loads, ours_sent))
+        return driver.reduce()
+
+    def theirs():
+        driver = MetricsLogger(root=True)
+        driver.aggregate(list(map(pickle.loads, theirs_sent)))
+        return driver.reduce(compile=True)
+
+    def reading(side, convert):
+        return lambda: {key: convert(value) if convert else value for key, value in side().items()}
+
+    sides = map(reading, (ours, theirs), read)
+    return Race(work, "RLlib `MetricsLogger.aggregate`", *sides, **race_options)
+
+
+def headline():
+    yield beside_sb3("add a flat dict of 20 floats, 10,000 times", dicts(), target="3 / 5")
+    yield nested_race()
+    yield tensor_race()
+    yield builder_race()
+    yield moments_race(np, "numpy's nan functions", target="2.5 / 4")
+    work = "unpickle and merge 256 workers' partials of 100 keys"
+    yield merge_race(work, 100, 4, rlm.Mean(), {"reduce": "mean"}, target="10 / 40")
+
+
+def other_peers():
+    trees = dicts(2000)
+
+    def rllib():
+        logger = MetricsLogger(root=True)
+        for tree in trees:
+            logger.log_dict(tree, reduce="mean")
+        return logger.reduce(compile=True)
+
+    def by_torchmetrics():
+        means = collections.defaultdict(torchmetrics.MeanMetric)
+        for tree in trees:
+            for key, value in tree.items():
+                means[key].update(value)
+        return {key: mean.compute().item() for key, mean in means.items()}
+
+    def by_elements():
+        aggregate = elements.Agg()
+        for tree in trees:
+            aggregate.add(tree)
+        return aggregate.result()
+
+    def by_hand():
+        lists = collections.defaultdict(list)
+        for tree in trees:
+            for key, value in tree.items():
+                lists[key].append(value)
+        return {key: statistics.fmean(values) for key, values in lists.items()}
+
+    work, ours = "add a flat dict of 20 floats, 2,000 times", lambda: add_all(trees)
+    yield Race(work, "RLlib `MetricsLogger.log_dict`", ours, rllib)
+    yield Race(work, "torchmetrics `MeanMetric`", ours, by_torchmetrics, tolerance=1e-4)
+    yield Race(work, "elements `Agg`", ours, by_elements)
+    yield Race(work, "a hand-written list append", ours, by_hand)
+    yield moments_race(bottleneck, "bottleneck")
+
+
+def off_the_fast_path():
+    flat = dicts()
+    yield beside_sb3("20 numpy float32 scalars", dicts(convert=np.float32), tolerance=1e-4)
+    with_array = [{**tree, "array": RANDOM.normal(size=32)} for tree in flat]
+    yield Race(
+        "20 floats and an array of 32",
+        f"{SB3}, of the array's mean",
+        lambda: add_all(with_array),
+        lambda: record_all({**tree, "array": tree["array"].mean()} for tree in with_array),
+    )
+    yield beside_sb3("one key for each call", [{k: v} for t in flat[:2000] for k, v in t.items()])
+
+    def with_steps():
+        metrics = rlm.Metrics()
+        for step, tree in enumerate(flat):
+            metrics.add(tree, step=step)
+        return metrics.reduce()
+
+    yield Race("20 floats with `step=`", SB3, with_steps, lambda: record_all(flat))
+    changing = [dict(zip(map(KEYS.__getitem__, RANDOM.permutation(100)), t.values())) for t in flat]
+    yield beside_sb3("another 20 of 100 keys on each call", changing)
+    tens = [flat[start : start + 10] for start in range(0, len(flat), 10)]
+
+    def reducing_often():
+        metrics, results = rlm.Metrics(), []
+        for trees in tens:
+            for tree in trees:
+                metrics.add(tree)
+            results.append(metrics.reduce())
+        return results
+
+    yield Race("a reduce every 10 adds", SB3, reducing_often, lambda: list(map(record_all, tens)))
+    # RLlib pools every worker's whole window, so a window of all values is the like-for-like one.
+    work, window = "merge a Window of 10 keys from 256 workers of 100 values", rlm.Window(25_600)
+    yield merge_race(work, 10, 100, window, {"reduce": "mean", "window": 100})
+    yield merge_race(
+        "merge Quantiles of 10 keys from 256 workers of 100 values",
+        *(10, 100, rlm.Quantiles(0.5, 0.99), {"reduce": "percentiles", "percentiles": [50, 99]}),
+        read=(lambda result: list(result.values()),) * 2,
+        tolerance=0.01,
+    )
+
+
+class Replay(gym.vector.VectorEnv):
+    """A vector env that costs nothing, so that only the bookkeeping is timed."""
+
+    def __init__(self, steps):
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+        self.num_envs, self.steps = len(steps[0][0]), iter(steps)
+
+    def reset(self, **options):
+        return None, {}
+
+    def step(self, actions):
+        return None, *next(self.steps), {}
+
+
+def episodes_race(envs):
+    steps, ended = [], np.zeros(envs, bool)
+    for _ in range(1000):
+        reward = RANDOM.normal(size=envs) * ~ended
+        ended = (RANDOM.random(envs) < 1 / 200) & ~ended
+        steps.append((reward, ended, np.zeros(envs, bool)))
+
+    def ours():
+        env, episodes, returns = Replay(steps), rlm.Episodes(envs, autoreset="next_step"), []
+        for _ in steps:
+            for episode in episodes.step(*env.step(None)[1:4]).values():
+                returns.append(episode["return"])
+        return np.array(returns)
+
+    def theirs():
+        env = gym.wrappers.vector.RecordEpisodeStatistics(Replay(steps), buffer_length=None)
+        env.reset()
+        for _ in steps:
+            env.step(None)
+        return np.array(env.return_queue)
+
+    work = f"`Episodes.step`, {envs:,} envs, 1,000 steps"
+    return Race(work, "Gymnasium `RecordEpisodeStatistics`", ours, theirs)
+
+
+def normalizer_race(envs):
+    batches = RANDOM.normal(size=(200, envs, 17)).astype(np.float32)
+
+    def ours():
+        normalizer = rlm.Normalizer(17)
+        for batch in batches:
+            normalizer.update(batch)
+            scaled = normalizer(batch)
+        return scaled
+
+    def theirs():
+        running = RunningMeanStd(shape=(17,))
+        for batch in batches:
+            running.update(batch)
+            scaled = np.clip((batch - running.mean) / np.sqrt(running.var + 1e-8), -10, 10)
+            scaled = scaled.astype(np.float32)
+        return scaled
+
+    work = f"`Normalizer` update and call, {envs:,} envs of 17 features, 200 steps"
+    return Race(work, "Stable-Baselines3 `RunningMeanStd`", ours, theirs, tolerance=1e-4)
+
+
+def training():
+    for race in (episodes_race, normalizer_race):
+        yield from map(race, (8, 4096))
+
+
+GROUPS = {
+    "headline": headline,
+    "peers": other_peers,
+    "slow-paths": off_the_fast_path,
+    "training": training,
+}
