@@ -56,9 +56,9 @@ def warn_if_inexact(state: Mapping[str, Any], comm: Communicator, sharing_call: 
     if state["local"] and (not owns(state, comm) or comm.size < state["size"]):
         warnings.warn(
             f"Rank {comm.rank} of {comm.size} is loading a state in which rank {state['rank']} of "
-            f"{state['size']} had values that it had not shared. Those that other ranks held then "
-            f"are lost, so the resume may not be exact. Save right after {sharing_call}, or load "
-            "each rank's own state.",
+            f"{state['size']} had values that it had not shared. They return on that rank alone, "
+            "and any that other ranks held are lost, so the resume may not be exact. Save right "
+            f"after {sharing_call}, or load each rank's own state.",
             stacklevel=3,
         )
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rlmetrics import _files
 from rlmetrics._checks import whole_number
-from rlmetrics.sinks._rows import read_row, warn_if_earlier
+from rlmetrics.sinks._rows import UnsafeLogError, read_row, warn_if_earlier
 
 LINE_ENDS = (b"\n", b"\r")
 
@@ -58,8 +58,14 @@ class LineLog(abc.ABC):
             if not self._started:
                 self._started = True
                 warn_if_earlier(step, self._last_step, self._path)
-            self._seen = None
-            self._write(flat, step)
+            before, self._seen = self._seen, None
+            try:
+                self._write(flat, step)
+            except OSError:
+                # A write that was undone changed only the time, so a retry need not read the file.
+                after = self._fingerprint()
+                self._seen = after if before and after and before[:2] == after[:2] else None
+                raise
             self._seen = self._fingerprint()
 
     def rewind(self, step: int) -> None:
@@ -134,8 +140,8 @@ class LineLog(abc.ABC):
     def _encode(self, text: str) -> bytes:
         return text.encode("utf-8", "backslashreplace") + self._line_end
 
-    def _refusal(self, cause: str) -> ValueError:
-        return ValueError(
+    def _refusal(self, cause: str) -> UnsafeLogError:
+        return UnsafeLogError(
             f"Cannot continue {self._path}: {cause}. The file is unchanged. "
             "Mend it, or log to another path."
         )

@@ -40,6 +40,7 @@ class Console:
         if total_steps is not None:
             self._total = whole_number("total_steps", total_steps, minimum=1)
         self._first: tuple[int, float] | None = None  # The step and time of the first row.
+        self._unflushed: tuple[int, list[str]] | None = None
 
     def __call__(self, row: Any, step: int) -> None:
         """Print one row, which may be nested."""
@@ -54,8 +55,14 @@ class Console:
         encoding = getattr(file, "encoding", None) or "utf-8"
         if not "±".encode(encoding, "ignore"):
             text = text.replace("±", "+/-")
-        file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        if self._unflushed != (step, table):  # Else this is a retry, and the file has the text.
+            file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        self._unflushed = step, table
         file.flush()
+        self._unflushed = None
+
+    def __repr__(self) -> str:
+        return "Console()" if self._file is None else f"Console({self._file!r})"
 
     def _progress(self, row: dict[str, Any], step: int) -> str:
         if self._total is None:

@@ -70,11 +70,12 @@ class CSV(LineLog):
             yield body + self._line(new if record.step is None else [None] * len(new))
 
     def _parse(self, lines: Iterator[tuple[int, bytes]]) -> Iterator[Record]:
+        self._columns = []
         return (record for record, _ in self._read(lines))
 
     def _read(self, lines: Iterator[tuple[int, bytes]]) -> Iterator[tuple[Record, list[str]]]:
         """Each record with its cells, which are none for a blank or torn one."""
-        self._columns = []
+        has_header = False
         for number, parts in _join_quoted(lines):
             raw = b"".join(parts)
             if not raw.removeprefix(codecs.BOM_UTF8).strip():
@@ -82,8 +83,11 @@ class CSV(LineLog):
             elif raw.count(b'"') % 2 or not raw.endswith(LINE_ENDS):
                 self._check_torn(number, parts)
                 yield Record(raw, torn=True), []
-            elif not self._columns:
-                self._columns = self._read_header(number, self._decode(number, raw))
+            elif not has_header:
+                self._columns, has_header = (
+                    self._read_header(number, self._decode(number, raw)),
+                    True,
+                )
                 yield Record(raw), self._columns
             else:
                 cells = self._split(number, self._decode(number, raw))
@@ -92,8 +96,12 @@ class CSV(LineLog):
 
     def _check_torn(self, number: int, parts: list[bytes]) -> None:
         """Refuse an unfinished record that a kill cannot explain."""
-        if any(map(_ROW_START.match, parts[1:])):
+        width = len(self._columns)
+        later = [line for line in parts[1:] if line.endswith(LINE_ENDS)]
+        if any(_ROW_START.match(line) and line.count(b",") == width - 1 for line in later):
             raise self._refusal(f"line {number} opens a quote that is never closed")
+        if parts[-1].endswith(LINE_ENDS):  # Then the open quote must at least start a cell.
+            self._split(number, b"".join(parts).decode("utf-8-sig", "replace") + '"')
         start = parts[0].removeprefix(codecs.BOM_UTF8).strip(b"\0")
         if not self._columns and not b"step,".startswith(start[:5]):
             self._read_header(number, self._decode(number, parts[0]))

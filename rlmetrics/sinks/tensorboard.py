@@ -35,6 +35,9 @@ class TensorBoard:
         events = import_optional("tensorboard.compat.proto.event_pb2", extra="tensorboard")
         records = import_optional("tensorboard.summary.writer.record_writer", extra="tensorboard")
         self._event, self._checksum = events.Event, records.masked_crc32c
+        self._decode_error = import_optional(
+            "google.protobuf.message", extra="tensorboard"
+        ).DecodeError
         self._lock = threading.RLock()
         self._file: Path | None = None
         self._rewound_to: int | None = None
@@ -51,19 +54,19 @@ class TensorBoard:
             _files.append(self._file, self._record(event))
 
     def _start_file(self, step: int) -> Path:
-        files = self._own_files()
-        if files and self._rewound_to is None:
-            steps = [e.step for _, e in self._read(files[-1]) if e and e.HasField("summary")]
+        everyones = sorted(self._folder.glob("*tfevents*"))
+        if everyones and self._rewound_to is None:
+            steps = [e.step for _, e in self._read(everyones[-1]) if e and e.HasField("summary")]
             warn_if_earlier(step, steps[-1] if steps else None, self._folder)
         self._folder.mkdir(parents=True, exist_ok=True)
         events = [self._event(wall_time=time.time(), file_version="brain.Event:2")]
         # A START marker makes a running TensorBoard forget the points from its step on. One of its
         # readers ignores the first marker of a run, so a new folder gets one that purges nothing.
-        if self._rewound_to is not None or not any(self._folder.glob("*tfevents*")):
+        if self._rewound_to is not None or not everyones:
             first = 0 if self._rewound_to is None else self._rewound_to + 1
             events.append(self._event(step=first, session_log={"status": "START"}))
         # TensorBoard reads files in the order of their names, whatever the clocks of two hosts say.
-        taken = (int("".join(file.name.split(".")[3:5])) + 1 for file in files)
+        taken = (int("".join(file.name.split(".")[3:5])) + 1 for file in self._own_files())
         seconds, nanoseconds = divmod(max([time.time_ns(), *taken]), 10**9)
         name = f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}.{os.getpid()}.rlmetrics"
         try:
@@ -104,10 +107,19 @@ class TensorBoard:
         while start < len(data):
             length, checksum = struct.unpack("<QI", data[start : start + _HEAD].ljust(_HEAD, b"\0"))
             stop = start + _HEAD + length + _TAIL
-            if stop > len(data) or checksum != self._checksum(data[start : start + 8]):
+            whole = stop <= len(data) and checksum == self._checksum(data[start : start + 8])
+            body = data[start + _HEAD : stop - _TAIL]
+            # The checksum is slow, and a power cut leaves its damage at the end of the file.
+            if whole and not any(data[stop : stop + _HEAD]):
+                whole = data[stop - _TAIL : stop] == struct.pack("<I", self._checksum(body))
+            try:
+                event = self._event.FromString(body) if whole else None
+            except self._decode_error:
+                event = None
+            if event is None:
                 yield data[start:], None
                 return
-            yield data[start:stop], self._event.FromString(data[start + _HEAD : stop - _TAIL])
+            yield data[start:stop], event
             start = stop
 
     def __repr__(self) -> str:

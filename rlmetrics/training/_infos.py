@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._checks import describe
-from rlmetrics.arrays import snapshot
+from rlmetrics.arrays import Array, snapshot
 from rlmetrics.trees import Path, check_depth, name_of
 
 
@@ -32,14 +32,26 @@ def is_mask(key: Any, siblings: Mapping[Any, Any]) -> bool:
     )
 
 
+def check_terms_are_final(terms: Mapping[Any, Any], ended: Array) -> None:
+    """Catch terms that were taken from same-step infos, where an ended env has none."""
+    masks = [terms[key] for key in terms if is_mask(key, terms)]
+    if masks and (ended & ~np.any(masks, axis=0)).any():
+        raise ValueError(
+            "reward has no terms for an env that has just ended. In same-step mode Gymnasium puts "
+            "them under infos['final_info']: take them from there, or use next-step mode."
+        )
+
+
 def final_info(infos: Any, env: int, num_envs: int, *, same_step: bool) -> Mapping[Any, Any]:
     """The info of the last step of the episode that `env` has just ended."""
     info = _unbatch(infos, env, num_envs, ()) if isinstance(infos, Mapping) else infos[env]
     if not isinstance(info, Mapping):
         raise TypeError(f"infos[{env}] must be a dict, got {describe(info)}.")
-    # In same-step mode, what lies outside "final_info" is already the next episode's.
     final = info.get("final_info") if same_step else None
-    return final if isinstance(final, Mapping) else info
+    if not isinstance(final, Mapping):
+        return {key: value for key, value in info.items() if key != "terminal_observation"}
+    # What lies outside "final_info" is the next episode's, except a vector wrapper's statistics.
+    return {"episode": info["episode"], **final} if "episode" in info else final
 
 
 def _unbatch(infos: Mapping[Any, Any], env: int, num_envs: int, path: Path) -> dict[Any, Any]:

@@ -5,6 +5,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from rlmetrics.sinks._rows import UnsafeLogError
+
 Sink = Callable[[dict[str, Any], int], object]
 
 ROW_LIMIT = 1000
@@ -23,31 +25,21 @@ class Outbox:
         self.rows = collections.deque(entry for entry in self.rows if entry[1] <= step)
         self._rewind_to = step if hasattr(self.sink, "rewind") else None
 
-    def send(self, row: dict[str, Any], step: int) -> None:
-        """Queue a row, and try to deliver all that are waiting."""
-        self.rows.append((row, step))
-        try:
-            self.flush()
-        finally:
-            if len(self.rows) > ROW_LIMIT:
-                self.rows.popleft()
-                self.lost += 1
-
     def flush(self) -> None:
-        """Deliver the waiting rows. A row that meets anything but an `OSError` is not retried."""
+        """Deliver the waiting rows. One stays only if the fault is the disk's or the file's."""
         while self.rows:
-            row, step = self.rows[0]
+            row, step = self.rows.popleft()
             try:
                 if self._rewind_to is not None:
                     self.sink.rewind(self._rewind_to)  # type: ignore[attr-defined]
                     self._rewind_to = None
                 self.sink({name: copy.copy(value) for name, value in row.items()}, step)
-            except OSError:
+            except (OSError, UnsafeLogError):
+                if len(self.rows) < ROW_LIMIT:
+                    self.rows.appendleft((row, step))
+                else:
+                    self.lost += 1
                 raise
-            except Exception:
-                self.rows.popleft()
-                raise
-            self.rows.popleft()
 
     def close(self) -> None:
         """Try the waiting rows once more, and close the sink whatever comes of that."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -20,7 +21,17 @@ def peak_memory() -> dict[str, int]:
     return peaks
 
 
-def sign_of_other_ranks() -> str | None:
+def warn_if_one_of_several(owner: str) -> None:
+    """Warn, from a constructor, that `owner` has no communicator although it seems to need one."""
+    if sign := _sign_of_other_ranks():
+        warnings.warn(
+            f"This process is one of several ({sign}), but its {owner} has comm=None, so every "
+            "rank will write. Pass a communicator, or LocalComm() if you mean that.",
+            stacklevel=3,
+        )
+
+
+def _sign_of_other_ranks() -> str | None:
     """Why this process looks like one of several, or None if it does not."""
     for variable in _WORLD_SIZES:
         size = os.environ.get(variable, "")

@@ -1,14 +1,19 @@
 """Save checkpoints so that a crash never damages the last good one."""
 
+import contextlib
+import glob
 import os
 import re
 import shutil
-from collections.abc import Callable
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rlmetrics._checks import check_callable, describe, whole_number
 from rlmetrics._files import as_path, move_into_place
 from rlmetrics.comm.protocol import Communicator, resolve
+from rlmetrics.training._process import warn_if_one_of_several
 
 __all__ = ["Checkpoints"]
 
@@ -43,6 +48,9 @@ class Checkpoints:
         self._keep = None if keep is None else whole_number("keep", keep, minimum=0)
         self._name, self._suffix = name, suffix
         self._comm = resolve(comm)
+        self._lock = threading.Lock()
+        if comm is None:
+            warn_if_one_of_several("Checkpoints")
 
     def save(self, step: float) -> Path | None:
         """Save, and remove files of earlier steps beyond the newest `keep`.
@@ -53,11 +61,7 @@ class Checkpoints:
         if self._comm.rank != 0 or self._keep == 0:
             return None
         path = self._folder / f"{self._name}-{step:0{_DIGITS}d}{self._suffix}"
-        # One fixed place, so that the next save clears what a killed one left behind.
-        scratch = self._folder / f".{self._name}{self._suffix}.partial"
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(parents=True)
-        try:
+        with self._lock, self._scratch() as scratch:
             self._write(scratch / path.name)
             made = sorted(os.listdir(scratch))
             if made != [path.name] or not (scratch / path.name).is_file():
@@ -66,13 +70,24 @@ class Checkpoints:
                     f"made {made}. If it adds an extension, pass that as suffix."
                 )
             move_into_place(scratch / path.name, path)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
         if self._keep is not None:
             up_to_now = [file for other, file in self._files() if other <= step]
             for file in up_to_now[: -self._keep]:
                 file.unlink(missing_ok=True)
         return path
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """A new folder, so that no other process's half-written file can be taken for this one."""
+        prefix = f".{self._name}{self._suffix}.partial-"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for left_by_a_kill in self._folder.glob(f"{glob.escape(prefix)}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder))
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def latest(self) -> Path | None:
         """Return the file with the greatest step, or None."""

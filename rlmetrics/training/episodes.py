@@ -11,7 +11,13 @@ from rlmetrics.arrays import Array, as_array, as_floats
 from rlmetrics.comm.collective import as_list
 from rlmetrics.intervals import split_evenly
 from rlmetrics.rules import compile_pattern
-from rlmetrics.training._infos import check_infos, final_info, is_mask, scalars
+from rlmetrics.training._infos import (
+    check_infos,
+    check_terms_are_final,
+    final_info,
+    is_mask,
+    scalars,
+)
 from rlmetrics.trees import Path, check_depth, children, leaves, name_of, nest
 
 __all__ = ["Episodes"]
@@ -75,10 +81,16 @@ class Episodes:
         rewards, claims = self._read_rewards(reward)
         ended = self._flags("terminated", terminated)
         if truncated is not None:
+            if type(truncated) is list and truncated and isinstance(truncated[0], Mapping):
+                raise TypeError(
+                    "truncated must hold bools, got a list of dicts. Pass it as infos=."
+                )
             truncated = self._flags("truncated", truncated)
             ended = ended | truncated
         if infos is not None:
             check_infos(infos, self._num_envs)
+        if self._mode == "same_step" and isinstance(reward, Mapping):
+            check_terms_are_final(reward, ended)
         if len(self._resetting):
             ended = ended.copy()
             ended[self._resetting] = False

@@ -12,7 +12,7 @@ from rlmetrics.comm.collective import as_list
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._rows import plain_row
 from rlmetrics.training._outbox import ROW_LIMIT, Outbox, Sink
-from rlmetrics.training._process import peak_memory, sign_of_other_ranks
+from rlmetrics.training._process import peak_memory, warn_if_one_of_several
 
 __all__ = ["Logger"]
 
@@ -40,13 +40,8 @@ class Logger:
             check_callable(f"sinks[{index}]", sink)
             if isinstance(sink, type):
                 raise TypeError(f"sinks[{index}] is a class. Write {sink.__name__}(...).")
-        if not metrics._has_comm and (sign := sign_of_other_ranks()):
-            warnings.warn(
-                f"This process is one of several ({sign}), but its Metrics has comm=None, so every "
-                "rank will write its own numbers. Pass a communicator, or LocalComm() if you "
-                "mean that.",
-                stacklevel=2,
-            )
+        if not metrics._has_comm:
+            warn_if_one_of_several("Metrics")
         self._metrics, self._comm, self._clock = metrics, metrics._comm, metrics._clock
         self._outboxes = [Outbox(sink) for sink in sinks]
         self._lock = threading.RLock()
@@ -103,10 +98,12 @@ class Logger:
         self._last_row_step = max(self._last_row_step, step)
         if self._comm.rank != 0:
             return
+        for outbox in self._outboxes:  # All first, so that an interrupt leaves no sink a row short.
+            outbox.rows.append((row, step))
         problems, errors = [], []
         for outbox in self._outboxes:
             try:
-                outbox.send(row, step)
+                outbox.flush()
             except OSError as error:
                 lost = f", and the oldest {outbox.lost} are lost" if outbox.lost else ""
                 problems.append(

@@ -1,4 +1,5 @@
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -57,3 +58,12 @@ def test_an_ascii_terminal():
     file = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
     rlm.Console(file)({"é": {"mean": 1, "std": 2}}, 1)
     assert rb"\xe9  1 +/- 2" in file.buffer.getvalue()
+
+
+def test_a_retry_after_a_failed_flush_prints_the_row_once():
+    file = io.StringIO()
+    console = rlm.Console(file)
+    with mock.patch.object(file, "flush", side_effect=OSError), pytest.raises(OSError):  # noqa: PT011
+        console({"a": 1}, 1)
+    console({"a": 1}, 1)
+    assert file.getvalue().count("step 1") == 1

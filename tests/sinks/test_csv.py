@@ -85,6 +85,7 @@ def test_what_a_spreadsheet_saved_is_continued(path, before, after):
         ('step,a\n"1,000",2\n', "'1,000', not a whole number"),
         ('step,a\n1,"x\n2,3\n', "never closed"),
         ('step,a\n1,5"x"\n', "quote out of place"),
+        ('step,a\n1,5" disk\n', "quote out of place"),
     ],
 )
 def test_what_cannot_be_continued_is_named(path, text, cause):
@@ -92,3 +93,10 @@ def test_what_cannot_be_continued_is_named(path, text, cause):
     with pytest.raises(ValueError, match=cause):
         rlm.CSV(path)({"a": 1}, 9)
     assert path.read_text() == text
+
+
+def test_a_kill_inside_a_cell_whose_lines_start_with_numbers(path):
+    path.write_text('step,a\n1,"grid:\n0,1,0\n1,')
+    with pytest.warns(UserWarning, match="no line end"):
+        rlm.CSV(path)({"a": 1}, 1)
+    assert path.read_text() == "step,a\n1,1\n"

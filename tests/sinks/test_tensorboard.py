@@ -66,3 +66,16 @@ def test_a_second_writer_keeps_the_firsts_rows(tmp_path):
     with pytest.warns(UserWarning, match="ends at step 6"):
         rlm.TensorBoard(tmp_path)({"x": 1}, 1)
     assert [event.step for event in read(tmp_path).Scalars("x")] == [5, 6, 1]
+
+
+@pytest.mark.parametrize("zeroed", [3, 20])
+def test_an_end_that_a_power_cut_zeroed_is_set_aside(tmp_path, zeroed):
+    sink = rlm.TensorBoard(tmp_path)
+    sink({"x": 1}, 1)
+    sink({"x": 2}, 2)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-zeroed] + bytes(zeroed))
+    sink.rewind(2)
+    sink({"x": 3}, 3)
+    assert [event.step for event in read(tmp_path).Scalars("x")] == [1, 3]
+    assert len(list(tmp_path.glob("*.dropped"))) == 1

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -57,3 +58,22 @@ def test_a_writer_that_adds_an_extension_needs_the_suffix(tmp_path):
 def test_bad_arguments(tmp_path, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         rlm.Checkpoints(tmp_path, write, **options)
+
+
+def test_an_overlapping_save_that_crashes_harms_no_good_file(tmp_path):
+    def crash(path):
+        path.write_text("hal")
+        raise KeyboardInterrupt
+
+    def write_while_another_crashes(path):
+        write(path)
+        with mock.patch("shutil.rmtree"), pytest.raises(KeyboardInterrupt):
+            rlm.Checkpoints(tmp_path, crash).save(2)
+
+    assert rlm.Checkpoints(tmp_path, write_while_another_crashes).save(2).read_text() == "weights"
+
+
+def test_a_forgotten_communicator_warns(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="every rank will write"):
+        rlm.Checkpoints(tmp_path, write)

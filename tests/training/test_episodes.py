@@ -155,3 +155,20 @@ def test_a_bad_step_changes_nothing(arguments, error, words):
 def test_a_bad_mode():
     with pytest.raises(ValueError, match="autoreset"):
         rlm.Episodes(1, autoreset="auto")
+
+
+def test_same_step_mode_keeps_the_statistics_of_a_vector_wrapper():
+    infos = {"episode": {"r": np.array([7.0])}, "next": np.ones(1), "final_info": {"a": np.ones(1)}}
+    (record,) = rlm.Episodes(1, autoreset="same_step").step([1], [True], None, infos).values()
+    assert record["info"] == {"episode": {"r": 7}, "a": 1}
+
+
+def test_same_step_terms_that_lack_the_final_step_are_refused():
+    terms = {"goal": np.zeros(2), "_goal": np.array([True, False])}
+    with pytest.raises(ValueError, match="final_info"):
+        rlm.Episodes(2, autoreset="same_step").step(terms, [False, True])
+
+
+def test_a_discrete_terminal_observation_is_no_metric():
+    infos = [{"terminal_observation": 3, "a": 1}]
+    assert rlm.Episodes(1, autoreset="same_step").step([1], [1], infos=infos)[0]["info"] == {"a": 1}

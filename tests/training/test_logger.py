@@ -174,3 +174,38 @@ def test_a_forgotten_communicator_warns(monkeypatch, variable):
 def test_bad_sinks(sinks):
     with pytest.raises(TypeError, match="sinks"):
         rlm.Logger(rlm.Metrics(), sinks)
+
+
+def test_an_interrupt_gives_each_sink_the_row_once():
+    first, second = Recorder(), Recorder()
+
+    def interrupted(row, step):
+        first(row, step)
+        raise KeyboardInterrupt
+
+    with (
+        pytest.raises(KeyboardInterrupt),
+        rlm.Logger(rlm.Metrics(), [interrupted, second]) as logger,
+    ):
+        logger.log(1)
+    assert (first.events, second.events) == ([1], [1, "close"])
+
+
+def test_a_row_that_no_sink_could_write_fails_every_rank():
+    def rank(comm):
+        metrics = rlm.Metrics(comm=comm)
+        metrics.add({"step": 1, "metrics": {"step": 2}})
+        rlm.Logger(metrics, []).log(1)
+
+    assert "metrics/step" in str(shared_error(rank, 2))
+
+
+def test_a_row_waits_until_its_log_is_mended(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text("step;a\n")
+    with rlm.Logger(rlm.Metrics(), [rlm.CSV(path)]) as logger:
+        with pytest.raises(ValueError, match="semicolons"):
+            logger.write({"a": 1}, 1)
+        path.write_text("step,a\n")
+        logger.write({"a": 2}, 2)
+    assert path.read_text() == "step,a\n1,1\n2,2\n"
