@@ -41,10 +41,12 @@ def of_values(values: Array, weights: Array | None = None) -> Summary:
 
 
 def of_columns(rows: Array) -> Summary:
-    """Summarise a float64 array of shape (rows, features) for each feature, skipping NaN."""
+    """Summarise an array of shape (rows, features) for each feature, skipping NaN."""
     size, features = rows.shape
     if not size:
         return tuple(np.full(features, field) for field in EMPTY)
+    # numpy is only fast along the axis that is contiguous, so make that the longer one.
+    rows = as_floats(np.asfortranarray(rows) if size > features else rows)
     with np.errstate(all="ignore"):
         low, high, total = np.fmin.reduce(rows), np.fmax.reduce(rows), np.add.reduce(rows)
         count = np.full(features, size)
@@ -122,7 +124,8 @@ def variance(summary: Summary, ddof: int) -> Any:
     count, weight, _, _, squares, low, high = summary
     if not isinstance(count, np.ndarray):
         finite = math.isfinite(as_float(low)) and math.isfinite(as_float(high))
-        return squares / (weight - ddof) if finite and weight > ddof else math.nan
+        # Weights that add up to ddof may round to just above it.
+        return squares / (weight - ddof) if finite and weight > ddof * (1 + 1e-12) else math.nan
     with np.errstate(all="ignore"):
         defined = (weight > ddof) & np.isfinite(low) & np.isfinite(high)
         return np.where(defined, squares / (weight - ddof), np.nan)

@@ -1,7 +1,6 @@
 """Collect nested metrics from any number of threads and ranks, and pool them."""
 
 import os
-import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,9 +9,11 @@ from typing import Any, TypeVar
 from rlmetrics import _state
 from rlmetrics._checks import check_callable, describe
 from rlmetrics._engine.interval import Interval
+from rlmetrics._engine.lock import Lock
+from rlmetrics._engine.partial import Partial
 from rlmetrics._engine.pooling import pool
 from rlmetrics._engine.saving import label_of, load_table, save_table
-from rlmetrics._engine.table import Partial, Table, check_same_reducers
+from rlmetrics._engine.table import Table, check_same_reducers
 from rlmetrics._engine.timer import Timer
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
@@ -51,8 +52,7 @@ class Metrics:
         self._clock = clock
         self._identity = int.from_bytes(os.urandom(7), "little")
         # `add` takes the inner lock only, so it goes on while `reduce` waits for other ranks.
-        self._outer_lock = threading.Lock()
-        self._lock = threading.Lock()
+        self._outer_lock, self._lock = Lock(), Lock()
         self.reset()
 
     def reset(self) -> None:
@@ -75,8 +75,14 @@ class Metrics:
         `weight` is the number of samples that the call stands for, or an array with a weight for
         each element. `step` orders the values of all ranks for `Window` and `Last`.
         """
-        with self._lock:
+        lock = self._lock
+        if lock.is_mine():
+            raise lock.reentry_error()
+        try:  # Half the cost of `with`.
+            lock.acquire()
             self._interval.add(tree, weight, step)
+        finally:
+            lock.release()
 
     def timer(self, name: str) -> Timer:
         """Return a context manager and decorator that adds the seconds spent under `name`.
@@ -132,7 +138,7 @@ class Metrics:
     def _put_back(self, taken: Interval, since: float) -> None:
         """Undo the start of a failed `reduce`, keeping what other threads have added since."""
         with self._lock:
-            newer = self._interval.table().export()
+            newer = self._interval.table()
             self._interval, self._since = taken, since
             refusals = taken.table().absorb_what_fits("during a failed reduce", newer)
         for refusal in refusals:
@@ -159,13 +165,14 @@ class Metrics:
                     "Pass several as merge(*partials)."
                 )
         sources = [(f"in partial {index}", partial) for index, partial in enumerate(partials)]
+        own = "here", self._rules.labels
         for where, partial in sources:
-            check_same_reducers([("here", self._rules.labels), (where, partial.labels)], [partial])
+            check_same_reducers([own, (where, partial.header.labels)], [partial])
         with self._lock:
             self._interval.table().absorb(sources)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, in JSON types only. Right after `reduce` it is alike on all ranks."""
+        """Return the state, in JSON types only. Right after `reduce`, any rank's serves all."""
         with self._outer_lock, self._lock:
             table = self._interval.table()
             shared = {
@@ -186,7 +193,8 @@ class Metrics:
         shared, extra = state["shared"], state["extra"]
         standing = Table(self._rules)
         standing.absorb([("in the state", load_table(shared["keys"], self._rules))])
-        unshared = load_table(state["local"], self._rules)._replace(seconds=extra["merged_seconds"])
+        unshared = load_table(state["local"], self._rules)
+        unshared.seconds = extra["merged_seconds"]
         interval = Interval(self._rules)
         if _state.owns(state, self._comm):
             interval.table().absorb([("in the state", unshared)])

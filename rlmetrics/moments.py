@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics import _summary
+from rlmetrics import _scan, _summary
 from rlmetrics._checks import check_axis, describe, in_context, real_number, whole_number
-from rlmetrics.arrays import BLOCK, Array, as_array, as_floats, present_blocks
+from rlmetrics.arrays import BLOCK, Array, as_array, as_floats
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator
 
@@ -50,14 +50,12 @@ class Moments:
         if axis is not None and not array.ndim:
             raise ValueError("values must have a first axis for axis=0, got a single number.")
         if axis is None or array.ndim == 1:
-            summaries = (_summary.of_values(block) for block, _, _ in present_blocks(array))
-            summary = functools.reduce(_summary.merge, summaries, _summary.EMPTY)
-            return cls._from_parts(summary, array.size, ())
+            return cls._from_parts(_scan.summarise(array), array.size, ())
         rows = array.reshape(len(array), math.prod(array.shape[1:]))
         # Wide rows still go 64 at a time, or the merges would cost more than the scan.
         stride = max(64, BLOCK // max(rows.shape[1], 1))
         summaries = (
-            _summary.of_columns(as_floats(rows[start : start + stride]))
+            _summary.of_columns(rows[start : start + stride])
             for start in range(0, max(len(rows), 1), stride)
         )
         summary = functools.reduce(_summary.merge_columns, summaries)

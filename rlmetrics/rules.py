@@ -74,8 +74,8 @@ class Rules:
 def _check_rule(pattern: object, reducer: object) -> None:
     if not isinstance(pattern, str):
         raise TypeError(f"A pattern in rules must be a string, got {describe(pattern)}.")
-    if not pattern.strip("/"):
-        raise ValueError(f"A pattern in rules must name a key, got {pattern!r}.")
+    if not pattern or pattern.endswith("/"):
+        raise ValueError(f"A pattern must end in a key, got {pattern!r}. Try {pattern + '**'!r}.")
     compile_pattern(pattern)
     if not isinstance(reducer, Reducer):
         hint = f" Write {reducer.__name__}()." if isinstance(reducer, type) else ""

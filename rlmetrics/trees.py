@@ -18,8 +18,10 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and values of a mapping or named tuple, or None for a leaf."""
     if isinstance(node, Mapping):
         return node.items()
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return zip(node._fields, node)
+    if isinstance(node, tuple):
+        # Named tuples that are made in C, such as what `torch.max` returns, have no `_fields`.
+        fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", None)
+        return None if fields is None else zip(fields, node)
     return None
 
 
@@ -58,11 +60,11 @@ def collect(parent: Path, items: Iterable[tuple[Any, Any]], found: list[tuple[Pa
             collect(path, below, found)
 
 
-def leaves(tree: Any, what: str = "tree") -> list[tuple[Path, Any]]:
+def leaves(tree: Any) -> list[tuple[Path, Any]]:
     """The path and value of each leaf, in the order given."""
     items = children(tree)
     if items is None:
-        raise TypeError(f"{what} must be a mapping or a named tuple, got {describe(tree)}.")
+        raise TypeError(f"tree must be a mapping or a named tuple, got {describe(tree)}.")
     found: list[tuple[Path, Any]] = []
     collect((), items, found)
     return found

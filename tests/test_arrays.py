@@ -101,3 +101,15 @@ def test_jax_arrays():
     jnp = need("jax.numpy")
     assert reduced(rlm.Sum(), jnp.ones(1000, jnp.bfloat16), jnp.float32(1)) == 1001
     assert reduced(rlm.Sum(), jnp.ones(9, jnp.float8_e5m2), [jnp.ones((), jnp.bfloat16)]) == 10
+
+
+def test_torchs_named_tuples_are_branches():
+    largest = need("torch").tensor([[100.0, 0.0]]).max(dim=1)
+    assert rlm.reduce_towers([{"q": largest}]) == {"q": {"values": 100, "indices": 0}}
+
+
+def test_a_deleted_jax_array_is_named():
+    array = need("jax.numpy").ones(2)
+    array.delete()
+    with pytest.raises(TypeError, match="'x'"):
+        reduced(rlm.Mean(), array)

@@ -323,3 +323,26 @@ def test_repr_and_reset():
     assert repr(metrics) == "Metrics({'q/max': Max(), 's': text, 'r': Window(3, of=Mean())})"
     metrics.reset()
     assert metrics.reduce() == {}
+
+
+def test_a_call_from_inside_a_call_raises_and_does_not_hang():
+    class Interrupting:
+        """Stands in for a signal handler that runs in the middle of `add`."""
+
+        def __array__(self, dtype=None, copy=None):
+            for call in (metrics.state_dict, metrics.reduce, lambda: metrics.add({})):
+                with pytest.raises(RuntimeError, match="signal handler"):
+                    call()
+            return np.ones(1)
+
+    metrics = rlm.Metrics()
+    metrics.add({"x": Interrupting()})
+    assert metrics.reduce() == {"x": 1}
+
+
+def test_slips_that_would_give_a_wrong_number():
+    metrics = rlm.Metrics()
+    with pytest.raises(TypeError, match="must be a mapping"):
+        metrics.add(metrics.drain())
+    with pytest.raises(TypeError, match="generator"):
+        metrics.timer("t")(lambda: (yield))

@@ -7,6 +7,7 @@ import statistics
 import warnings
 from fractions import Fraction
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import rlmetrics as rlm
-from rlmetrics import Moments
+from rlmetrics import Moments, _scan
 from rlmetrics.testing import run_ranks, shards
 from tests.support import INF, NAN, assert_same, shared_error
 
@@ -61,6 +62,15 @@ def test_large_arrays_cross_blocks(shape, axis):
     values = random.normal(5, 2, shape)
     values[random.random(shape) < 0.01] = NAN
     assert_same(fields(Moments.of(values, axis=axis)), numpy_fields(values, axis), 1e-12)
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 0, 1e9, INF, NAN]), st.integers(1, 30)), min_size=1))
+def test_the_fast_scan_equals_the_plain_one(stretches):
+    noise = np.random.default_rng(0).normal
+    values = np.concatenate([level + noise(size=size) for level, size in stretches])
+    with mock.patch.object(_scan, "BLOCK", 16):
+        fast = Moments.of(values)
+    assert_same(fields(fast), fields(Moments.of(values)), 1e-13)
 
 
 def test_a_rank_with_no_data():

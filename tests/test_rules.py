@@ -35,6 +35,7 @@ def test_defaults_come_after_the_users_rules():
         ({"a": rlm.Mean}, TypeError, r"Write Mean\(\)"),
         ({"a": "mean"}, TypeError, "rule for 'a'"),
         ({3: rlm.Mean()}, TypeError, "pattern"),
+        ({"episode/": rlm.Mean()}, ValueError, r"Try 'episode/\*\*'"),
         ({"": rlm.Mean()}, ValueError, "pattern"),
         ({"[z-a]": rlm.Mean()}, ValueError, "glob"),
         ([rlm.Mean()], TypeError, "rules"),

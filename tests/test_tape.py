@@ -1,29 +1,62 @@
-"""The fast path of `add` gives the results and the errors of the plain one."""
+"""The fast paths of `add` and `merge` give the results and the errors of the plain ones."""
 
+import pickle
 from unittest import mock
 
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._engine import interval, tape
-from tests.support import INF, NAN, Clock, assert_same
+from rlmetrics._engine import fold, interval, tape
+from tests.support import INF, NAN, Clock, assert_same, need
 
 REDUCERS = [
     *(rlm.Mean(), rlm.Min(), rlm.Max(), rlm.Sum(), rlm.Last(), rlm.Stats(), rlm.Rate()),
     *(rlm.Quantiles(0.3), rlm.Ema(0.5), rlm.Window(3, of=rlm.Concat()), rlm.Window(3)),
     *(rlm.Lifetime(rlm.Last()), rlm.Window(2, of=rlm.Stats())),
 ]
-types = st.sampled_from([int, float, np.float32, np.float64, np.int8, np.array, bool])
-numbers = st.builds(lambda kind, n: kind(n), types, st.integers(-9, 9))
-oddities = st.sampled_from([NAN, INF, None, "text", 1j, [1.0, 2.0], [], {}, {"a": 1.0}])
-leaves = st.one_of(*[numbers] * 6, oddities)
-inner = st.dictionaries(st.sampled_from(["a", "b", 1, 1, 1.0]), leaves)
-trees = st.fixed_dictionaries({}, optional={"a": leaves, "b": leaves, "c": leaves, "sub": inner})
-calls = st.tuples(
-    trees, st.sampled_from([None, None, 0, 1, 2.5, [1, 3]]), st.none() | st.integers(0, 3)
-)
+TYPES = [
+    float,
+    float,
+    int,
+    np.float32,
+    np.float64,
+    np.int8,
+    np.array,
+    bool,
+    lambda n: np.full(3, n),
+]
+ODDITIES = [NAN, INF, None, "text", 1j, [1.0, 2.0], np.ones(0), np.array(1j), {}, {"a": 1.0}, 2]
+LAYOUTS = [
+    ["a", "b"],
+    ["b", "c", "a"],
+    ["sub/a", "sub/b", "other/a"],
+    ["sub/b", "other/a"],
+    ["a", "sub/a"],
+    ["sub/1"],
+]
+
+
+@st.composite
+def histories(draw, types=TYPES, oddities=ODDITIES):
+    """Calls that mostly repeat their keys and types, which is what the tape learns from."""
+    calls = []
+    for _ in range(draw(st.integers(1, 4))):
+        layout, kind = draw(st.sampled_from(LAYOUTS)), draw(st.sampled_from(types))
+        for _ in range(draw(st.integers(1, 5))):
+            leaves = {name: kind(draw(st.integers(-9, 9))) for name in layout}
+            if draw(st.integers(0, 4)) == 4:
+                leaves[draw(st.sampled_from([*layout, "sub"]))] = draw(st.sampled_from(oddities))
+            tree = {}
+            for name, leaf in leaves.items():
+                parent, _, key = name.rpartition("/")
+                key = draw(st.sampled_from([1, 1, 1.0, True])) if key == "1" else key
+                (tree.setdefault(parent, {}) if parent else tree)[key] = leaf
+            weight = draw(st.sampled_from([None, None, None, 0, 1, 2.5, [1, 3, 0]]))
+            calls.append((tree, weight, draw(st.none() | st.integers(0, 3))))
+    return calls
 
 
 def outcomes(rules, calls):
@@ -41,24 +74,76 @@ def outcomes(rules, calls):
     return seen
 
 
-@given(
-    st.fixed_dictionaries({key: st.sampled_from(REDUCERS) for key in "ab"}),
-    st.lists(calls, min_size=5, max_size=20),
-    st.sampled_from([3, 8192]),
-)
-def test_the_tape_changes_no_result_and_no_error(rules, calls, block):
-    with mock.patch.multiple(tape, _BLOCK=block, _VALUES_PER_KEY=0):
+def check_against_the_plain_path(rules, calls, block):
+    with mock.patch.multiple(tape, _BLOCK=block, _VALUES_PER_KEY=0, _PATIENCE=1):
         fast = outcomes(rules, calls)
     with mock.patch.object(interval, "can_tape", return_value=False):
         assert_same(fast, outcomes(rules, calls))
+
+
+some_rules = st.fixed_dictionaries({key: st.sampled_from(REDUCERS) for key in "ab"})
+
+
+@settings(max_examples=5 * settings().max_examples)
+@given(some_rules, histories(), st.sampled_from([5, 8192]))
+def test_the_tape_changes_no_result_and_no_error(rules, calls, block):
+    check_against_the_plain_path(rules, calls, block)
+
+
+@given(some_rules, st.data())
+def test_nor_does_it_for_tensors(rules, data):
+    torch = need("torch")
+    types = [
+        torch.tensor,
+        lambda n: torch.tensor(n / 2, requires_grad=True),
+        lambda n: torch.ones(2, 2) * n,
+    ]
+    oddities = [
+        1.0,
+        torch.tensor(1j),
+        torch.ones(1),
+        torch.ones(200),
+        torch.empty((), device="meta"),
+    ]
+    check_against_the_plain_path(rules, data.draw(histories(types, oddities)), 8192)
 
 
 def test_adding_plain_numbers_calls_no_numpy():
     metrics = rlm.Metrics({"w": rlm.Window(5)})
     with (
         mock.patch.object(interval, "as_array", side_effect=AssertionError),
-        mock.patch.object(tape, "np", None),
+        mock.patch.object(fold, "np", None),
     ):
         for step in range(100):
             metrics.add({"a": 1.0, "b": {"w": step}}, weight=2, step=step)
     assert metrics.reduce() == {"a": 1, "b": {"w": 97}}
+
+
+def test_an_interrupted_fold_counts_nothing_twice():
+    metrics, clear = rlm.Metrics({"n": rlm.Sum()}), tape.Tape.clear
+    metrics.add({"n": 1})
+
+    def interrupt_once(self):
+        tape.Tape.clear = clear
+        raise KeyboardInterrupt
+
+    with mock.patch.object(tape.Tape, "clear", interrupt_once), pytest.raises(KeyboardInterrupt):
+        metrics.state_dict()
+    assert metrics.reduce() == {"n": 1}
+
+
+@given(st.lists(st.tuples(st.sampled_from(LAYOUTS[:2]), st.floats(-9, 9) | st.just(INF))))
+def test_the_packed_means_of_partials_equal_those_merged_one_by_one(drains):
+    class Plain(rlm.Mean):
+        pass
+
+    def merged(mean):
+        driver, worker = (rlm.Metrics({"b": rlm.Max(), "*": mean}) for _ in range(2))
+        partials = []
+        for index, (keys, value) in enumerate(drains):
+            worker.add(dict.fromkeys(keys, value), weight=index)
+            partials.append(pickle.loads(pickle.dumps(worker.drain())))
+        driver.merge(*partials)
+        return driver.reduce()
+
+    assert_same(merged(rlm.Mean()), merged(Plain()))

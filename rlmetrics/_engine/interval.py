@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlmetrics._checks import in_context
+from rlmetrics._engine.fold import fold
 from rlmetrics._engine.leaf import Weight, check_step, check_weight, summarise
 from rlmetrics._engine.outline import NOTHING, NUMBER, TEXT, Claims
+from rlmetrics._engine.readers import few_numbers
 from rlmetrics._engine.table import LAST_TEXT, Cell, Table
-from rlmetrics._engine.tape import Rest, Tape, as_number, can_tape
-from rlmetrics.arrays import NUMBER_TYPES, as_array, snapshot
+from rlmetrics._engine.tape import Rest, Tape, can_tape
+from rlmetrics.arrays import as_array, snapshot
 from rlmetrics.reducers.base import NO_STEP
 from rlmetrics.rules import Rules
 from rlmetrics.trees import Path, collect, leaves
@@ -38,14 +40,13 @@ class Interval:
                     late = self._add_leaves(_leaves_of(rest), weight, step)
             else:
                 late = self._add_leaves(leaves(tree), weight, step)
+            if weight is not None or step != NO_STEP or tape.arrays:
+                tape.end_call(start, weight, step)
         except BaseException:
-            tape.cut(start)
+            tape.undo_call(start)
             raise
-        stop = len(tape.values)
-        if stop > start and (weight is not None or step != NO_STEP):
-            tape.marks += start, stop, 1.0 if weight is None else weight, step
-        if late or stop >= tape.limit:
-            tape.fold(self._table)
+        if late or len(tape.values) >= tape.limit:
+            fold(tape, self._table)
             for cell, partial in late:
                 cell.partial = cell.reducer.merge(cell.partial, partial)
 
@@ -69,14 +70,13 @@ class Interval:
                 text = LAST_TEXT._partial_at([snapshot(name, leaf)], None, step)
                 merged = LAST_TEXT.merge(merged, text)
             elif kind == NUMBER:
-                number = leaf if type(leaf) in NUMBER_TYPES else as_number(leaf)
-                if number is not None and tapeable and can_tape(cell.reducer):
-                    taped.append((cell, number))
+                if tapeable and can_tape(cell.reducer) and (numbers := few_numbers(leaf)):
+                    taped.append((cell, numbers))
                 else:
                     array = as_array(repr(name), leaf)
                     partial, skipped = summarise(name, cell.reducer, array, weight, step)
                     nans.append((name, skipped))
-                    if cell.reducer._ordered and tape.holds(cell):
+                    if cell.reducer._ordered and tape.values and cell in tape.slot_of:
                         late.append((cell, partial))
                     else:
                         merged = _merged(cell, partial)
@@ -84,13 +84,13 @@ class Interval:
         table.commit(claims, updates)
         for name, skipped in nans:
             table.count_nans(name, skipped)
-        for cell, number in taped:
-            tape.append(cell, number)
+        for cell, numbers in taped:
+            tape.append(cell, numbers)
         return late
 
     def table(self) -> Table:
         """The table, with everything so far in it."""
-        self._tape.fold(self._table)
+        fold(self._tape, self._table)
         return self._table
 
 
@@ -104,5 +104,5 @@ def _leaves_of(rest: Rest) -> list[tuple[Path, Any]]:
 def _merged(cell: Cell, partial: Any) -> Any:
     try:
         return cell.reducer.merge(cell.partial, partial)
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         raise in_context(repr(cell.name), error) from error

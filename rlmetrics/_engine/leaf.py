@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._checks import in_context, whole_number
-from rlmetrics.arrays import Array, as_array, as_floats, present_blocks
+from rlmetrics.arrays import Array, as_array, as_floats, as_rows, present_blocks
 from rlmetrics.reducers.base import NO_STEP, Form, Reducer, merge_all
 
 Weight = float | Array | None
@@ -14,22 +14,20 @@ Weight = float | Array | None
 _LARGEST_STEP = 2**63 - 1
 
 
-def check_weight(weight: Any, what: str = "weight") -> Weight:
-    """Return None, a float or a float64 array."""
-    if weight is None:
-        return None
-    if type(weight) in (int, float) and 0 <= weight < 1e308:
+def check_weight(weight: Any) -> float | Array:
+    """Return a float or a float64 array."""
+    if (type(weight) is int or type(weight) is float) and 0 <= weight < 1e308:
         return float(weight)
-    array = as_floats(as_array(what, weight))
+    array = as_floats(as_array("weight", weight))
     valid = (array >= 0) & (array < math.inf)
     if not valid.all():
-        raise ValueError(f"{what} must be finite and not negative, got {array[~valid].flat[0]}.")
+        raise ValueError(f"weight must be finite and not negative, got {array[~valid].flat[0]}.")
     return array if array.ndim else float(array)
 
 
 def check_step(step: Any) -> int:
-    number = NO_STEP if step is None else whole_number("step", step, minimum=NO_STEP + 1)
-    if number > _LARGEST_STEP:
+    number = step if type(step) is int else whole_number("step", step)
+    if not NO_STEP < number <= _LARGEST_STEP:
         raise ValueError(f"step must fit in 64 bits, got {number}.")
     return number
 
@@ -42,7 +40,7 @@ def summarise(
     weights = None if weight is None or form is Form.RAW else _spread(name, weight, array)
     try:
         if form is Form.RAW:
-            return reducer._partial_at(np.atleast_1d(array), None, step), 0
+            return reducer._partial_at(as_rows(array), None, step), 0
         if form is Form.ROWS and array.ndim > 1:
             rows, weights, nans = _present_rows(array, weights)
             return reducer._partial_at(rows, weights, step), nans
@@ -54,7 +52,7 @@ def summarise(
             if len(values):
                 partials.append(reducer._partial_at(values, kept, step))
         return merge_all(reducer, partials) if partials else reducer.empty(), nans
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         raise in_context(repr(name), error) from error
 
 

@@ -5,7 +5,8 @@ from typing import Any
 from rlmetrics._checks import in_context
 from rlmetrics._codec import decode, encode
 from rlmetrics._engine.outline import NOTHING, NUMBER, TEXT
-from rlmetrics._engine.table import Cell, Partial, Table
+from rlmetrics._engine.partial import Partial, freeze
+from rlmetrics._engine.table import Cell, Table
 from rlmetrics.rules import Rules
 from rlmetrics.trees import name_of
 
@@ -32,15 +33,15 @@ def save_table(table: Table) -> list[dict[str, Any]]:
 
 def load_table(entries: list[dict[str, Any]], rules: Rules) -> Partial:
     """Read what `save_table` wrote, if `rules` give each key the reducer that it had."""
-    paths = tuple(tuple(entry["path"]) for entry in entries)
-    kinds = "".join(_KINDS.get(entry["reducer"], NUMBER) for entry in entries)
-    nans = {}
-    for name, kind, entry in zip(map(name_of, paths), kinds, entries):
-        nans[name] = entry["nans"]
-        if kind == NUMBER and entry["reducer"] != repr(rules.reducer_for(name)):
+    loaded, nans = [], {}
+    for entry in entries:
+        path, kind = tuple(entry["path"]), _KINDS.get(entry["reducer"], NUMBER)
+        cell = Cell(path, name_of(path), kind, rules)
+        if label_of(cell) != entry["reducer"]:
             raise ValueError(
-                f"This state was made under other rules: {name!r} was reduced by "
-                f"{entry['reducer']}, and now by {rules.reducer_for(name)!r}."
+                f"This state was made under other rules: {cell.name!r} was reduced by "
+                f"{entry['reducer']}, and now by {label_of(cell)}."
             )
-    partials = tuple(decode(entry["partial"]) for entry in entries)
-    return Partial(paths, kinds, partials, nans, 0.0, rules.labels)
+        loaded.append((path, kind, cell.reducer, decode(entry["partial"])))
+        nans[cell.name] = entry["nans"]
+    return freeze(loaded, rules.labels, nans)

@@ -1,30 +1,23 @@
 """A partial for each key, and the one merge behind ranks, drains and saved states."""
 
 import copy
+import heapq
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlmetrics._checks import in_context
 from rlmetrics._engine.outline import NOTHING, TEXT, Claims, Outline
+from rlmetrics._engine.partial import Partial, columns, freeze
 from rlmetrics.arrays import as_python
-from rlmetrics.reducers.base import Reducer, merge_all
+from rlmetrics.reducers.base import THIS_WORKER, Reducer, merge_all
 from rlmetrics.reducers.recent import Last
 from rlmetrics.rules import Labels, Rules, label_for
 from rlmetrics.trees import Path, name_of, nest
 
 LAST_TEXT = Last()
 
-
-class Partial(NamedTuple):
-    """What `Metrics.drain` returns and `Metrics.merge` takes. Its fields are not public."""
-
-    paths: tuple[Path, ...]
-    kinds: str
-    partials: tuple[Any, ...]
-    nans: dict[str, int]
-    seconds: float
-    labels: Labels
+_MOST_SPANS = 1024
 
 
 class Cell:
@@ -46,7 +39,12 @@ class Table:
         self.outline: Outline = {}
         self.cells: dict[Path, Cell] = {}
         self.nans: dict[str, int] = {}
-        self.seconds = 0.0  # The longest interval among the partials that were merged in.
+        # For each worker that was merged in, how long its intervals lasted together.
+        self._spans: dict[int, float] = {}
+
+    @property
+    def seconds(self) -> float:
+        return max(self._spans.values(), default=0.0)
 
     def avoid(self, taken: Outline) -> None:
         """From now on, refuse keys that clash with the outline `taken`."""
@@ -73,60 +71,51 @@ class Table:
     def absorb(self, sources: Sequence[tuple[str, Partial]]) -> None:
         """Merge partials in, all or none. Each comes with the words that errors use for it."""
         claims = Claims(self.outline)
-        columns: dict[Path, tuple[Cell, list[Any]]] = {}
-        # Workers mostly send the same keys. A run of those is checked once, and transposed.
-        for (paths, kinds), run in itertools.groupby(sources, lambda source: source[1][:2]):
+        found: dict[Path, tuple[Cell, list[Any]]] = {}
+        # Workers mostly send the same keys, and a run of those is checked once.
+        for _, run in itertools.groupby(sources, lambda source: source[1].header):
             wheres, tables = zip(*run)
-            for path, kind, column in zip(paths, kinds, zip(*[t.partials for t in tables])):
+            for path, kind, column in columns(tables):
                 name = claims.claim(path, kind, wheres[0])
-                if path not in columns or columns[path][0].kind == NOTHING:
+                if path not in found or found[path][0].kind == NOTHING:
                     cell = self.cell_for(path, name, kind)
-                    columns[path] = cell, [cell.partial] if self.cells.get(path) is cell else []
+                    found[path] = cell, [cell.partial] if path in self.cells else []
                 if kind != NOTHING:
-                    columns[path][1].extend(column)
-        self.commit(claims, [(c, _merged(c, column, sources)) for c, column in columns.values()])
+                    found[path][1].extend(column)
+        self.commit(claims, [(c, _merged(c, column, sources)) for c, column in found.values()])
         for _, table in sources:
-            self.seconds = max(self.seconds, table.seconds)
+            self._spans[table.worker] = self._spans.get(table.worker, 0.0) + table.seconds
             for name, count in table.nans.items():
                 self.count_nans(name, count)
+        if len(self._spans) > 2 * _MOST_SPANS:  # A pool may bring a new worker with every task.
+            longest = heapq.nlargest(_MOST_SPANS, self._spans, key=self._spans.__getitem__)
+            self._spans = {worker: self._spans[worker] for worker in longest}
 
-    def absorb_what_fits(self, where: str, source: Partial) -> list[Exception]:
+    def absorb_what_fits(self, where: str, source: "Table") -> list[Exception]:
         """Merge `source` in key by key, and return the errors of the keys that did not fit."""
         refusals: list[Exception] = []
-        for path, kind, partial in zip(source.paths, source.kinds, source.partials):
-            nans = {name_of(path): source.nans.get(name_of(path), 0)}
-            one = source._replace(paths=(path,), kinds=kind, partials=(partial,), nans=nans)
+        for cell in source.cells.values():
+            entry = cell.path, cell.kind, cell.reducer, cell.partial
+            one = freeze([entry], self.rules.labels, {cell.name: source.nans.get(cell.name, 0)})
             try:
                 self.absorb([(where, one)])
-            except (TypeError, ValueError) as error:
+            except Exception as error:
                 refusals.append(error)
         return refusals
 
-    def export(self, seconds: float = 0.0, worker: int | None = None) -> Partial:
+    def export(self, seconds: float = 0.0, worker: int = THIS_WORKER) -> Partial:
         """Freeze the table. Given a `worker`, the values that it added itself take its identity."""
-        cells, seconds = self.cells.values(), max(seconds, self.seconds)
-        if worker is None:
-            partials = [cell.partial for cell in cells]
-        else:
-            partials = [cell.reducer._stamped(cell.partial, worker, seconds) for cell in cells]
-        kinds = "".join([cell.kind for cell in cells])
-        labels = self.rules.labels
-        return Partial(tuple(self.cells), kinds, tuple(partials), dict(self.nans), seconds, labels)
+        entries = [
+            (c.path, c.kind, c.reducer, c.reducer._signed(c.partial, worker))
+            for c in self.cells.values()
+        ]
+        seconds = max(seconds + self._spans.get(worker, 0.0), self.seconds)
+        return freeze(entries, self.rules.labels, dict(self.nans), worker, seconds)
 
     def results(self, first: Iterable[Path]) -> dict[Any, Any]:
         """The nested results, starting with the keys in `first`."""
-        cells = {**dict.fromkeys(first), **self.cells}
-        return nest((path, self._result(self.cells[path])) for path in cells)
-
-    def _result(self, cell: Cell) -> Any:
-        if cell.kind == NOTHING:
-            return None
-        reducer = cell.reducer
-        try:
-            result = reducer.result(reducer._stamped(cell.partial, 0, self.seconds))
-        except (TypeError, ValueError) as error:
-            raise in_context(repr(cell.name), error) from error
-        return result if type(result) is float or reducer._built_in else _fresh(result)
+        paths, seconds = {**dict.fromkeys(first), **self.cells}, self.seconds
+        return nest([(path, _result(self.cells[path], seconds)) for path in paths])
 
     def standing(self) -> "Table":
         """The keys that outlive the interval, with what they carry into the next."""
@@ -141,6 +130,16 @@ class Table:
         return table
 
 
+def _result(cell: Cell, seconds: float) -> Any:
+    if cell.kind == NOTHING:
+        return None
+    try:
+        result = cell.reducer._result_after(cell.partial, seconds)
+    except Exception as error:
+        raise in_context(repr(cell.name), error) from error
+    return result if type(result) is float or cell.reducer._built_in else _fresh(result)
+
+
 def _fresh(result: Any) -> Any:
     if isinstance(result, dict):
         return {key: _fresh(value) for key, value in result.items()}
@@ -150,7 +149,7 @@ def _fresh(result: Any) -> Any:
 def _merged(cell: Cell, column: list[Any], sources: Sequence[tuple[str, Partial]]) -> Any:
     try:
         return merge_all(cell.reducer, column) if column else cell.partial
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         raise in_context(f"{cell.name!r} {_culprit(cell, sources)}", error) from error
 
 
@@ -158,11 +157,11 @@ def _culprit(cell: Cell, sources: Sequence[tuple[str, Partial]]) -> str:
     """Merge again, one source at a time, to find the one that does not fit."""
     merged = cell.partial
     for where, table in sources:
-        for path, kind, partial in zip(table.paths, table.kinds, table.partials):
+        for path, kind, (partial,) in columns([table]):
             if path == cell.path and kind != NOTHING:
                 try:
                     merged = cell.reducer.merge(merged, partial)
-                except (TypeError, ValueError):
+                except Exception:
                     return where
     return "in a merge"
 
@@ -176,7 +175,7 @@ def check_same_reducers(sides: Sequence[tuple[str, Labels]], keys: Iterable[Part
     numbers = (
         path
         for table in keys
-        for path, kind in zip(table.paths, table.kinds)
+        for path, kind in zip(table.header.paths, table.header.kinds)
         if kind not in (NOTHING, TEXT)
     )
     for name in map(name_of, dict.fromkeys(numbers)):

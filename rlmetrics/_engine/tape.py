@@ -1,26 +1,23 @@
-"""The fast path: plain numbers under known keys are appended to one list and folded in blocks.
+"""The fast path: plain numbers under known keys are appended to one list, to be folded later.
 
-Nothing here checks input or raises on it. Whatever is not plainly a number under a key that the
-plain path has already accepted is handed back to that path.
+Nothing here checks input or raises on it. Whatever is not plainly a few real numbers, under a key
+that the plain path has already accepted, is handed back to that path.
 """
 
+import contextlib
 import struct
-import sys
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from rlmetrics._engine.table import Cell, Table
-from rlmetrics.arrays import NUMBER_TYPES, WHOLE_TYPES, Array, as_float, from_numbers, widen
+from rlmetrics._engine.readers import Reader, few_numbers, reader_for, reader_for_dicts
+from rlmetrics._engine.table import Cell
+from rlmetrics.arrays import NUMBER_TYPES
 from rlmetrics.reducers.base import NO_STEP, Form, Reducer
-from rlmetrics.reducers.basic import Mean
 from rlmetrics.trees import Path
 
-_BLOCK = 8192
+_BLOCK = 16_384
 _VALUES_PER_KEY = 32  # With many keys, a longer block keeps the cost for each key small.
+_PATIENCE = 16
 
-_all_numbers = NUMBER_TYPES.issuperset
 _pack_slot = struct.Struct("q").pack
 _SLOT_BYTES = 8
 
@@ -33,17 +30,35 @@ def can_tape(reducer: Reducer) -> bool:
 
 
 class Branch:
-    """The known keys of one dict in the tree."""
+    """The known keys of one dict in the tree, and what that dict held the last time."""
 
-    __slots__ = ("branches", "last_keys", "last_slots", "path", "slots")
+    __slots__ = ("branches", "last_keys", "last_slots", "path", "patience", "read", "slots")
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.slots: dict[Any, bytes] = {}
         self.branches: dict[Any, Branch] = {}
         # Callers mostly repeat their keys, and comparing them is quicker than looking them up.
-        self.last_keys: list[str] = []
+        self.last_keys: list[Any] = []
         self.last_slots = b""
+        self.read: Reader | None = None  # Reads all leaves at once, while they are of one sort.
+        self.patience = 0  # Calls to let pass before `learn` tries again.
+
+    def learn(self, tree: dict[Any, Any]) -> None:
+        """Prepare to read at one stroke the dicts like `tree`, all of whose keys are known."""
+        self.patience -= 1
+        if self.patience > 0:
+            return
+        self.patience = _PATIENCE
+        leaves = [*tree.values()]
+        with contextlib.suppress(KeyError):  # An int key, or a dict beside a number.
+            if leaves and all(type(leaf) is dict for leaf in leaves):
+                inner = zip(map(self.branches.__getitem__, tree), leaves)
+                slots = [branch.slots[key] for branch, leaf in inner for key in leaf]
+                read = reader_for_dicts(leaves)
+            else:
+                slots, read = [self.slots[key] for key in tree], reader_for(leaves)
+            self.last_keys, self.last_slots, self.read = [*tree], b"".join(slots), read
 
 
 def _token(key: Any) -> Any:
@@ -56,164 +71,84 @@ class Tape:
 
     def __init__(self) -> None:
         self.root = Branch(())
-        self._slot_of: dict[Cell, bytes] = {}
-        self.values: list[Any] = []
-        self.slots = bytearray()  # For each value, the number of its cell as an int64.
-        self.marks: list[Any] = []  # Start, stop, weight and step of the calls that gave either.
+        self.slot_of: dict[Cell, bytes] = {}
         self.limit = _BLOCK
+        self.clear()
 
-    def append(self, cell: Cell, number: Any) -> None:
-        """Record one number for `cell`, whose key `scan` knows from now on."""
-        slot = self._slot_of.get(cell)
-        if slot is None:
-            branch = self.root
-            for key in cell.path[:-1]:
-                if _token(key) not in branch.branches:
-                    branch.branches[_token(key)] = Branch((*branch.path, key))
-                branch = branch.branches[_token(key)]
-            slot = _pack_slot(len(self._slot_of))
-            self._slot_of[cell] = branch.slots[_token(cell.path[-1])] = slot
-            self.limit = max(_BLOCK, _VALUES_PER_KEY * len(self._slot_of))
-        self.slots += slot
-        self.values.append(number)
-
-    def holds(self, cell: Cell) -> bool:
-        """Tell whether numbers for `cell` may be waiting."""
-        return bool(self.values) and cell in self._slot_of
+    def clear(self) -> None:
+        self.values: list[Any] = []
+        self.slots = bytearray()  # For each value, its cell's place in `slot_of`, as an int64.
+        self.marks: list[Any] = []  # Start, stop, weight and step of the runs that have either.
+        self.arrays: list[tuple[bytes, list[Any]]] = []  # Those of the call that is under way.
 
     def scan(self, tree: dict[Any, Any], branch: Branch, rest: Rest) -> None:
         """Record the numbers under known keys, and append everything else to `rest`."""
-        leaves = tree.values()
-        if _all_numbers(map(type, leaves)):
+        read, values = branch.read, self.values
+        if read is not None:
             keys = [*tree]
-            if keys == branch.last_keys or _learn(branch, keys):
+            try:
+                if keys != branch.last_keys:
+                    if branch.branches:
+                        raise KeyError
+                    branch.last_slots = b"".join(map(branch.slots.__getitem__, keys))
+                    branch.last_keys = keys
+                values += read(tree.values())
+            except (KeyError, TypeError, RuntimeError):
+                del values[len(self.slots) // _SLOT_BYTES :]
+                branch.read = None
+            else:
                 self.slots += branch.last_slots
-                self.values += leaves
                 return
+        slots, waiting = branch.slots, len(rest) + len(self.arrays)
         for key, leaf in tree.items():
             token, kind = key if type(key) is str else _token(key), type(leaf)
             if kind is dict:
                 if token in branch.branches:
                     self.scan(leaf, branch.branches[token], rest)
                     continue
-            elif token in branch.slots:
-                number = leaf if kind in NUMBER_TYPES else as_number(leaf)
-                if number is not None:
-                    self.slots += branch.slots[token]
-                    self.values.append(number)
+            elif token in slots:
+                numbers = [leaf] if kind in NUMBER_TYPES else few_numbers(leaf)
+                if numbers:
+                    if len(numbers) > 1:
+                        self.arrays.append((slots[token], numbers))
+                    else:
+                        self.slots += slots[token]
+                        values += numbers
                     continue
             rest.append((branch.path, key, leaf))
+        if waiting == len(rest) + len(self.arrays):
+            branch.learn(tree)
 
-    def cut(self, length: int) -> None:
-        """Forget all but the first `length` values."""
-        del self.values[length:], self.slots[length * _SLOT_BYTES :]
+    def append(self, cell: Cell, numbers: list[Any]) -> None:
+        """Record a leaf's numbers for `cell`, whose key `scan` knows from now on."""
+        slot = self.slot_of.get(cell)
+        if slot is None:
+            branch = self.root
+            for key in cell.path[:-1]:
+                if _token(key) not in branch.branches:
+                    branch.branches[_token(key)] = Branch((*branch.path, key))
+                branch = branch.branches[_token(key)]
+            slot = _pack_slot(len(self.slot_of))
+            self.slot_of[cell] = branch.slots[_token(cell.path[-1])] = slot
+            if _VALUES_PER_KEY * len(self.slot_of) > self.limit:
+                self.limit *= 2
+        self.arrays.append((slot, numbers))
 
-    def fold(self, table: Table) -> None:
-        """Merge the waiting numbers into their cells."""
-        if not self.values:
-            return
-        folded = [(cell, cell.reducer.merge(cell.partial, p)) for cell, p in self._partials(table)]
-        for cell, partial in folded:
-            cell.partial = partial
-        self.values, self.slots, self.marks = [], bytearray(), []
+    def end_call(self, start: int, weight: float | None, step: int) -> None:
+        """Give the values from `start` on their weight and step. An array shares its weight."""
+        stop = len(self.values)
+        if stop > start and (weight is not None or step != NO_STEP):
+            self.marks += start, stop, 1.0 if weight is None else weight, step
+        while self.arrays:
+            slot, numbers = self.arrays.pop()
+            start, stop = stop, stop + len(numbers)
+            self.slots += slot * len(numbers)
+            self.values += numbers
+            if weight is not None or step != NO_STEP:
+                self.marks += start, stop, 1.0 if weight is None else weight / len(numbers), step
 
-    def _partials(self, table: Table) -> Iterator[tuple[Cell, Any]]:
-        cells, floats = list(self._slot_of), _floats(self.values)
-        slots = np.frombuffer(bytes(self.slots), np.int64)
-        weights = self._per_value(2, 1.0, np.float64)
-        present = floats == floats
-        if not present.all():
-            nans = np.bincount(slots[~present if weights is None else ~present & (weights > 0)])
-            for cell, count in zip(cells, nans.tolist()):
-                table.count_nans(cell.name, count)
-        if weights is not None:
-            present &= weights > 0
-        means = [type(cell.reducer) is Mean for cell in cells]
-        if any(means):
-            kept = slice(None) if present.all() else present
-            totals = _totals(slots[kept], floats[kept], None if weights is None else weights[kept])
-            yield from ((cell, total) for cell, mean, total in zip(cells, means, totals) if mean)
-        if not all(means):
-            steps = self._per_value(3, NO_STEP, np.int64)
-            for slot, places in _group(slots, present & ~np.array(means)[slots], len(cells)):
-                yield (
-                    cells[slot],
-                    cells[slot].reducer._partial_at(
-                        self._exact(places, floats),
-                        None if weights is None else weights[places],
-                        NO_STEP if steps is None else steps[places],
-                    ),
-                )
-
-    def _per_value(self, field: int, default: float, dtype: type) -> Array | None:
-        """Each value's weight or step, or None if all have the default."""
-        given = self.marks[field::4]
-        if given.count(default) == len(given):
-            return None
-        edges = np.empty(2 * len(given) + 2, np.int64)
-        edges[0], edges[-1] = 0, len(self.values)
-        edges[1:-1:2], edges[2:-1:2] = self.marks[0::4], self.marks[1::4]
-        runs: Array = np.full(2 * len(given) + 1, default, dtype)
-        runs[1::2] = given
-        return runs.repeat(edges[1:] - edges[:-1])
-
-    def _exact(self, places: Array, floats: Array) -> Array:
-        """The values at `places`, as integers if all of them are."""
-        if type(self.values[places[0]]) not in WHOLE_TYPES:
-            return floats[places]
-        return widen(from_numbers([self.values[place] for place in places.tolist()]))
-
-
-def _learn(branch: Branch, keys: list[Any]) -> bool:
-    """Remember the slots of `keys`, if all are known strings."""
-    try:
-        branch.last_slots = b"".join(map(branch.slots.__getitem__, keys))
-    except KeyError:
-        return False
-    branch.last_keys = keys
-    return True
-
-
-def as_number(leaf: Any) -> Any:
-    """The real number in a 0-d array or torch tensor, or None if `leaf` is anything else."""
-    if type(leaf) is np.ndarray:
-        number = None if leaf.ndim else leaf[()]
-    elif type(leaf) is getattr(sys.modules.get("torch"), "Tensor", None) and not leaf.ndim:
-        try:
-            number = leaf.item()
-        except RuntimeError:
-            return None
-    else:
-        return None
-    return number if type(number) in NUMBER_TYPES else None
-
-
-def _floats(values: list[Any]) -> Array:
-    try:  # Three times as fast as np.array on a list of floats.
-        return np.frombuffer(struct.Struct(f"{len(values)}d").pack(*values))
-    except (OverflowError, struct.error):
-        return np.array([as_float(value) for value in values])
-
-
-def _totals(slots: Array, floats: Array, weights: Array | None) -> Iterator[tuple[float, float]]:
-    """`Mean.partial` for every slot at once."""
-    if weights is not None:
-        with np.errstate(all="ignore"):
-            floats = floats * weights
-    sums, counts = np.bincount(slots, floats), np.bincount(slots, weights).astype(np.float64)
-    return zip(sums.tolist(), counts.tolist())
-
-
-def _group(slots: Array, wanted: Array, count: int) -> Iterator[tuple[int, Array]]:
-    """Each slot that has wanted values, with their places on the tape in order."""
-    places = np.flatnonzero(wanted)
-    slots = slots[places]
-    # numpy sorts 16-bit integers by radix, in linear time.
-    places = places[
-        slots.astype(np.uint16 if count <= 1 << 16 else np.int64).argsort(kind="stable")
-    ]
-    start = 0
-    for slot, stop in enumerate(np.bincount(slots).cumsum().tolist()):
-        if stop > start:
-            yield slot, places[start:stop]
-        start = stop
+    def undo_call(self, start: int) -> None:
+        """Forget the values from `start` on."""
+        del self.values[start:], self.slots[start * _SLOT_BYTES :], self.arrays[:]
+        while self.marks and self.marks[-4] >= start:
+            del self.marks[-4:]

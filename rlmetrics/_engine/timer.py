@@ -28,6 +28,12 @@ class Timer:
         self._record(now - start)
 
     def __call__(self, function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{function!r} is a generator, whose call returns before its work is done. "
+                "Put `with metrics.timer(...)` inside it."
+            )
+
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
             with self:

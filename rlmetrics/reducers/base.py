@@ -4,7 +4,7 @@ import abc
 import enum
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from rlmetrics.arrays import Array
@@ -15,7 +15,7 @@ __all__ = ["Reducer"]
 EARLIER_INTERVAL = -(2**63)
 NO_STEP = EARLIER_INTERVAL + 1
 
-# Marks the values that a `Metrics` took in itself, until `_stamped` gives them its identity.
+# Marks the values that a `Metrics` took in itself, until `_signed` gives them its identity.
 THIS_WORKER = 0
 
 
@@ -32,7 +32,8 @@ class Reducer(abc.ABC):
 
     Subclass it and write the four methods. None of them may change its arguments. Build partials
     from None, numbers, strings, tuples, lists, sets, dicts, numpy arrays and `Moments`, so that
-    they can be saved. Two reducers count as the same if their `repr` is.
+    they can be saved. Two reducers count as the same if their `repr` is, which by default shows
+    every attribute.
 
     >>> class Count(Reducer):
     ...     def empty(self): return 0
@@ -64,9 +65,13 @@ class Reducer(abc.ABC):
         """Return a number, a string, an array, or a dict of them."""
 
     def __repr__(self) -> str:
-        public = (f"{key}={value!r}" for key, value in vars(self).items() if key[0] != "_")
-        # An address would make equal reducers look different in another process.
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", f"{type(self).__name__}({', '.join(public)})")
+        settings = (
+            f"{key}={sorted(map(repr, value)) if isinstance(value, Set) else value!r}"
+            for key, value in vars(self).items()
+            if key != "_built_in"
+        )
+        # An address or a set's order would make equal reducers look different in another process.
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", f"{type(self).__name__}({', '.join(settings)})")
 
     # What follows is for the built-in reducers that need order, time or a memory.
 
@@ -87,9 +92,13 @@ class Reducer(abc.ABC):
         """`merge` from left to right. A built-in may do it in one pass."""
         return functools.reduce(self.merge, partials)
 
-    def _stamped(self, partial: Any, worker: int, seconds: float) -> Any:
-        """The partial as it leaves `worker`, after an interval of `seconds`."""
+    def _signed(self, partial: Any, worker: int) -> Any:
+        """An ordered reducer's partial as it leaves `worker`."""
         return partial
+
+    def _result_after(self, partial: Any, seconds: float) -> Any:
+        """`result`, told how long the interval lasted."""
+        return self.result(partial)
 
     def _aged(self, partial: Any) -> Any:
         """The partial with its values older than any that are still to come."""

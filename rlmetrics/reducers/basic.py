@@ -1,7 +1,7 @@
 """Reducers of one interval whose partial is a few numbers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -54,12 +54,6 @@ class Mean(Reducer):
         check_row_shapes(np.shape(left[1]), np.shape(right[1]))
         with np.errstate(all="ignore"):
             return left[0] + right[0], left[1] + right[1]
-
-    def _merge_many(self, partials: Sequence[Total]) -> Any:
-        if self._form is Form.ROWS:
-            return super()._merge_many(partials)
-        totals, weights = zip(*partials)
-        return sum(totals), sum(weights)
 
     def result(self, partial: Total) -> Any:
         total, weight = partial

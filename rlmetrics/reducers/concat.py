@@ -36,6 +36,8 @@ class Concat(Reducer):
         # value a logarithmic number of times, where one growing array would copy it every time.
         chunks = list(left)
         for chunk in right:
+            if chunks and chunk.shape == (0,):
+                continue
             while chunks and (
                 len(chunks[-1]) <= 2 * len(chunk) or chunks[-1].shape[1:] != chunk.shape[1:]
             ):

@@ -73,7 +73,7 @@ class Last(Reducer):
     def result(self, partial: Newest) -> Any:
         return math.nan if partial is None else partial[0]
 
-    def _stamped(self, partial: Newest, worker: int, seconds: float) -> Newest:
+    def _signed(self, partial: Newest, worker: int) -> Newest:
         if partial is None or partial[2] != THIS_WORKER:
             return partial
         return partial[0], partial[1], worker, partial[3], partial[4]
@@ -133,7 +133,7 @@ class Window(Reducer):
             turn = by_id[workers.searchsorted(marks[:, _WORKER], sorter=by_id)]
             place = (marks[:, _INDEX] + 1) / np.array(list(counts.values()))[turn]
             kept = np.lexsort((turn, place, marks[:, _STEP]))[-self._size :]
-            survivors = set(marks[kept, _WORKER].tolist())
+            survivors = set(workers[np.bincount(turn[kept]).nonzero()].tolist())
             counts = {worker: n for worker, n in counts.items() if worker in survivors}
         else:
             kept = np.lexsort((marks[:, _INDEX], marks[:, _STEP]))[-self._size :]
@@ -145,9 +145,9 @@ class Window(Reducer):
             return self._of.result(self._of.empty())
         return self._of.result(self._of.partial(values.copy(), weights.copy()))
 
-    def _stamped(self, partial: Recent, worker: int, seconds: float) -> Recent:
+    def _signed(self, partial: Recent, worker: int) -> Recent:
         values, weights, marks, counts = partial
-        if THIS_WORKER not in counts:
+        if THIS_WORKER not in counts or worker == THIS_WORKER:
             return partial
         # The worker is there already if one of its own drains was merged back.
         drained = counts.get(worker, 0)
@@ -155,8 +155,8 @@ class Window(Reducer):
         marks = np.where(own[:, None], marks + np.array([0, worker - THIS_WORKER, drained]), marks)
         counts = {(worker if w == THIS_WORKER else w): n for w, n in counts.items() if w != worker}
         counts[worker] += drained
-        stamped = values, weights, marks, counts
-        return self._merge_many([stamped]) if drained else stamped
+        signed = values, weights, marks, counts
+        return self._merge_many([signed]) if drained else signed
 
     def _carried(self, partial: Recent) -> Recent:
         values, weights, _, _ = partial

@@ -60,8 +60,8 @@ class Lifetime(Reducer):
     def _merge_many(self, partials: Sequence[Any]) -> Any:
         return self._of._merge_many(partials)
 
-    def _stamped(self, partial: Any, worker: int, seconds: float) -> Any:
-        return self._of._stamped(partial, worker, seconds)
+    def _signed(self, partial: Any, worker: int) -> Any:
+        return self._of._signed(partial, worker)
 
     def _carried(self, partial: Any) -> Any:
         return self._of._aged(partial)
@@ -105,25 +105,23 @@ class Ema(Reducer):
         return value, _MEAN.empty()
 
 
-Timed = tuple[Any, float]  # A sum, and the seconds that it took.
-
-
 class Rate(Reducer):
     """The sum for each second of the interval, by the longest rank's. NaN if no time passed."""
 
     _standing = True
 
-    def empty(self) -> Timed:
-        return 0, 0.0
+    def empty(self) -> Any:
+        return _SUM.empty()
 
-    def partial(self, values: Array, weights: Array | None) -> Timed:
-        return _SUM.partial(values, weights), 0.0
+    def partial(self, values: Array, weights: Array | None) -> Any:
+        return _SUM.partial(values, weights)
 
-    def merge(self, left: Timed, right: Timed) -> Timed:
-        return _SUM.merge(left[0], right[0]), max(left[1], right[1])
+    def merge(self, left: Any, right: Any) -> Any:
+        return _SUM.merge(left, right)
 
-    def result(self, partial: Timed) -> float:
-        return as_float(partial[0]) / partial[1] if partial[1] > 0 else math.nan
+    def result(self, partial: Any) -> float:
+        """Return the sum, which the `Metrics` that keeps the time then divides."""
+        return as_float(partial)
 
-    def _stamped(self, partial: Timed, worker: int, seconds: float) -> Timed:
-        return partial[0], max(partial[1], seconds)
+    def _result_after(self, partial: Any, seconds: float) -> float:
+        return self.result(partial) / seconds if seconds > 0 else math.nan

@@ -15,8 +15,6 @@ from rlmetrics.reducers.base import Reducer
 
 __all__ = ["check_communicator", "check_reducer"]
 
-_SECONDS = 2.0  # How long the interval is said to have lasted, for reducers that use time.
-
 
 def check_communicator(comm: Communicator) -> None:
     """Check rank order, and that exact and large payloads of uneven size arrive whole.
@@ -76,7 +74,7 @@ def _check_batch(
         return outcome
 
     def agree(law: str, *partials: Any) -> None:
-        got, wanted = (pure("result", reducer._stamped(p, 1, _SECONDS)) for p in partials)
+        got, wanted = (pure("result", p) for p in partials)
         require(law, _same(got, wanted, 1e-9), f"{got!r} is not {wanted!r}, for {describe(values)}")
 
     def encoded(partial: Any) -> Any:

@@ -67,7 +67,7 @@ class LearnerInfoBuilder:
             return None
         _check_mapping("results", results)
         found = {key for key in results if isinstance(key, str) and _is_tower(key)}
-        others = copy_tree({key: value for key, value in results.items() if key not in found})
+        others = {k: copy_tree(value, (k,)) for k, value in results.items() if k not in found}
         if not found:
             return others
         names = [f"tower_{index}" for index in range(self.num_devices)]
@@ -101,7 +101,7 @@ class LearnerInfoBuilder:
 
 
 def _check_mapping(name: str, value: object) -> None:
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict | Mapping):
         raise TypeError(f"{name} must be a mapping, got {describe(value)}.")
 
 

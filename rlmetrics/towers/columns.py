@@ -1,14 +1,13 @@
 """The fast path: reduce many keys of plain numbers at once."""
 
-import itertools
-import struct
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rlmetrics.arrays import NUMBER_TYPES, WHOLE_TYPES
-from rlmetrics.reducers.basic import Min
+from rlmetrics.arrays import NUMBER_TYPES, WHOLE_TYPES, Array, floats_of
+from rlmetrics.reducers.basic import Max, Min
 from rlmetrics.towers.leaf import extreme_for
 
 
@@ -17,35 +16,36 @@ def reduce_numbers(nodes: Sequence[dict[Any, Any]], skip: Any) -> dict[Any, floa
 
     It may leave out any key, and leaves out all unless the dicts have the same ones in order.
     """
+    if NUMBER_TYPES.isdisjoint(map(type, nodes[0].values())):
+        return {}
     keys = [*nodes[0]]
-    if not all([*node] == keys for node in nodes):
-        return {}
-    values = [*itertools.chain.from_iterable([node.values() for node in nodes])]
-    width, unfit = len(keys), set()
-    if not NUMBER_TYPES.issuperset(map(type, values)):
-        for index in range(width):
-            if not NUMBER_TYPES.issuperset(map(type, values[index::width])):
+    values: list[Any] = []
+    for node in nodes:
+        if [*node] != keys:
+            return {}
+        values += node.values()
+    lowest, highest = _extremes(tuple(keys))
+    width, unfit = len(keys), [skip]
+    if not (NUMBER_TYPES - WHOLE_TYPES).issuperset(map(type, values)):
+        for index, is_extreme in enumerate((lowest | highest).tolist()):
+            kinds = set(map(type, values[index::width]))
+            # An extreme of integers must stay an exact integer.
+            if not kinds <= NUMBER_TYPES or (is_extreme and kinds & WHOLE_TYPES):
                 values[index::width] = [0.0] * len(nodes)
-                unfit.add(keys[index])
-    if len(unfit) == width:
-        return {}
-    try:
-        matrix = np.frombuffer(struct.pack(f"{len(values)}d", *values)).reshape(-1, width)
-    except (OverflowError, struct.error):
-        return {}
+                unfit.append(keys[index])
+    matrix = floats_of(values).reshape(-1, width)
     present = matrix == matrix
     with np.errstate(all="ignore"):
-        means = np.add.reduce(matrix, where=present) / np.add.reduce(present)
-    results = dict(zip(keys, means.tolist()))
-    for index, key in enumerate(keys):
-        if type(key) is str and key[:1] != "m":
-            continue
-        if reducer := extreme_for(key):
-            numbers = [value for value in values[index::width] if value == value]
-            if numbers and WHOLE_TYPES.isdisjoint(map(type, numbers)):
-                results[key] = (min if isinstance(reducer, Min) else max)(map(float, numbers))
-            elif numbers:
-                unfit.add(key)
-    for key in (*unfit, skip):
+        reduced = np.add.reduce(np.where(present, matrix, 0.0)) / np.add.reduce(present)
+    np.copyto(reduced, np.fmin.reduce(matrix), where=lowest)
+    np.copyto(reduced, np.fmax.reduce(matrix), where=highest)
+    results = dict(zip(keys, reduced.tolist()))
+    for key in unfit:
         results.pop(key, None)
     return results
+
+
+@functools.lru_cache(maxsize=64)
+def _extremes(keys: tuple[Any, ...]) -> tuple[Array, ...]:
+    """Which keys take the minimum, and which the maximum."""
+    return tuple(np.array([isinstance(extreme_for(k), kind) for k in keys]) for kind in (Min, Max))

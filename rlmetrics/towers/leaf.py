@@ -7,7 +7,7 @@ import numpy as np
 
 from rlmetrics._checks import describe, in_context
 from rlmetrics._engine.leaf import summarise
-from rlmetrics.arrays import as_array, join, snapshot
+from rlmetrics.arrays import as_array, as_rows, join, snapshot
 from rlmetrics.reducers.base import NO_STEP, Reducer
 from rlmetrics.reducers.basic import Max, Mean, Min
 from rlmetrics.trees import name_of
@@ -36,7 +36,7 @@ def reduce_leaf(path: tuple[Any, ...], leaves: Sequence[Any], *, keep_shape: boo
     arrays = [as_array(repr(name), leaf) for leaf in leaves]
     if path == TD_ERROR:
         try:
-            return join([np.atleast_1d(array) for array in arrays])
+            return join([as_rows(array) for array in arrays])
         except ValueError as error:
             raise in_context(repr(name), error) from None
     reducer: Reducer = extreme_for(path[-1] if path else None) or _MEAN

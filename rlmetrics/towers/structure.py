@@ -7,19 +7,20 @@ import numpy as np
 import tree
 
 from rlmetrics._checks import in_context
-from rlmetrics.arrays import NUMBER_TYPES, join, snapshot
+from rlmetrics.arrays import NUMBER_TYPES, as_rows, join, snapshot
 from rlmetrics.towers.columns import reduce_numbers
 from rlmetrics.towers.leaf import TD_ERROR, reduce_leaf
 from rlmetrics.trees import check_depth, name_of
 
 AnyPath = tuple[Any, ...]
 
-_DICT, _LIST, _TEXT, _NUMBER = "a dict", "a list or tuple", "a string", "a number"
+_DICT, _LIST, _TEXT, _NUMBER = "a dict", "a list or tuple", "a string", "a number or an array"
+_KINDS = {dict: _DICT, **dict.fromkeys([np.ndarray, *NUMBER_TYPES], _NUMBER)}
 
 
 def _kind(node: Any, path: AnyPath) -> str:
-    if type(node) in NUMBER_TYPES or type(node) is np.ndarray:
-        return _NUMBER
+    if type(node) in _KINDS:
+        return _KINDS[type(node)]
     if isinstance(node, Mapping):
         return _DICT
     if isinstance(node, str):
@@ -28,7 +29,8 @@ def _kind(node: Any, path: AnyPath) -> str:
 
 
 def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:
-    first, *others = dict.fromkeys([_kind(node, path) for node in nodes])
+    one_of_each_type = dict(zip(map(type, nodes), nodes)).values()
+    first, *others = dict.fromkeys([_kind(node, path) for node in one_of_each_type])
     if others:
         raise ValueError(
             f"{name_of(path)!r} is {first} in one result but {others[0]} in a later one. "
@@ -41,8 +43,10 @@ def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:
 
 def _items(node: Any) -> dict[Any, Any]:
     """The children of a branch by key, by field name or by position."""
+    if type(node) is dict:
+        return node
     if isinstance(node, Mapping):
-        return node if type(node) is dict else dict(node)
+        return dict(node)
     if isinstance(node, Sequence):
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
     return {field.name: getattr(node, field.name) for field in type(node).__attrs_attrs__}
@@ -50,7 +54,7 @@ def _items(node: Any) -> dict[Any, Any]:
 
 def _rebuild(nodes: Sequence[Any], items: dict[Any, Any], path: AnyPath) -> Any:
     """Put `items` into a structure of the type of `nodes`."""
-    if isinstance(nodes[0], Mapping):
+    if isinstance(nodes[0], dict | Mapping):
         return items
     like = next((node for node in nodes if [*_items(node)] == [*items]), None)
     if like is None:
@@ -94,13 +98,14 @@ def fit(earlier: Any, later: Any, path: AnyPath = ()) -> Any:
     kind = _common_kind([earlier, later], path)
     if kind == _NUMBER and path == TD_ERROR:
         try:
-            return join([np.atleast_1d(earlier)[:1], np.atleast_1d(later)[:1]])[:1]
+            return join([as_rows(np.asarray(earlier))[:1], as_rows(np.asarray(later))[:1]])[:1]
         except ValueError as error:
             raise in_context(repr(name_of(path)), error) from None
     if kind in (_TEXT, _NUMBER):
         return earlier
-    union = dict(_items(earlier))
-    for key, child in _items(later).items():
-        if not (type(child) is float and type(union.get(key)) is float):
-            union[key] = fit(union.get(key), child, (*path, key))
+    union, items = dict(_items(earlier)), _items(later)
+    if [*union] == [*items] and {*map(type, union.values()), *map(type, items.values())} == {float}:
+        return earlier
+    for key, child in items.items():
+        union[key] = fit(union.get(key), child, (*path, key))
     return _rebuild([earlier, later], union, path)

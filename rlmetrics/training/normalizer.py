@@ -60,7 +60,7 @@ class Normalizer:
     def _set(self, *, shared: ByPath, new: ByPath) -> None:
         self._shared, self._new = shared, new
         self._in_use: ByPath | None = None
-        self._scalings: dict[Path, tuple[Any, Any, Any]] = {}
+        self._scalings: dict[Path, tuple[Any, ...]] = {}
 
     def _current(self) -> ByPath:
         if self._in_use is None:
@@ -78,8 +78,7 @@ class Normalizer:
         for path, shape in self._shapes.items():
             array = self._read(x, path)
             rows = array.reshape(math.prod(array.shape[: array.ndim - len(shape)]), *shape)
-            rows = as_floats(rows)
-            infinite = np.isinf(rows)
+            infinite = np.isinf(as_floats(rows) if rows.dtype.kind == "O" else rows)
             batch[path] = Moments.of(
                 np.where(infinite, np.nan, rows) if infinite.any() else rows, axis=0
             )
@@ -93,15 +92,16 @@ class Normalizer:
     def _scale(self, path: Path, array: Array) -> Array:
         if path not in self._scalings:
             moments = self._current()[path]
-            ready = moments.count >= 2
-            self._scalings[path] = (
-                np.where(ready & self._center, moments.mean, 0.0),
-                np.where(ready, np.maximum(moments.std(), self._eps), 1.0),
-                np.where(ready, self._clip, np.inf),
-            )
+            mean = moments.mean if self._center else 0.0
+            scaling: tuple[Any, ...] = mean, np.maximum(moments.std(), self._eps), self._clip
+            ready = np.asarray(moments.count >= 2)
+            if not ready.all():
+                scaling = tuple(np.where(ready, *pair) for pair in zip(scaling, (0.0, 1.0, np.inf)))
+            self._scalings[path] = scaling
         mean, std, clip = self._scalings[path]
         with np.errstate(all="ignore"):
-            scaled = np.maximum(np.minimum((as_floats(array) - mean) / std, clip), -clip)
+            scaled = np.asarray(as_floats(array) - mean)
+            np.divide(scaled, std, out=scaled).clip(-clip, clip, out=scaled)
             return np.asarray(scaled, array.dtype if array.dtype.kind == "f" else np.float32)
 
     def _read(self, x: Any, path: Path) -> Array:
@@ -157,7 +157,7 @@ class Normalizer:
         return _merge(self._blank, found)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, in JSON types only. Right after `sync` it is alike on all ranks."""
+        """Return the state, in JSON types only. Right after `sync`, any rank's serves all."""
         local = self._new if any(moments._seen for moments in self._new.values()) else {}
         return _state.seal(
             "Normalizer", self._comm, shared=_save(self._shared), local=_save(local), extra={}

@@ -79,3 +79,9 @@ def test_a_partial_that_cannot_be_saved_is_named():
     metrics.add({"id": 1})
     with pytest.raises(TypeError, match=r"'id': frozenset .* cannot be saved"):
         metrics.state_dict()
+
+
+def test_the_default_repr_shows_every_setting_in_a_fixed_order():
+    reducer = Distinct(key={"b", "a"})
+    reducer._hidden = 1
+    assert repr(reducer) == """Distinct(most=9, key=["'a'", "'b'"], _hidden=1)"""

@@ -34,7 +34,7 @@ def test_the_laws(reducer):
 def test_merging_many_at_once_equals_merging_pairs(reducer, values, data):
     parts = data.draw(shards(np.array(values)))
     partials = [reducer.partial(p, None) if len(p) else reducer.empty() for p in parts]
-    partials = [reducer._stamped(p, data.draw(st.integers(1, 5)), 2.0) for p in partials]
+    partials = [reducer._signed(p, data.draw(st.integers(1, 5))) for p in partials]
     paired = reducer.empty()
     for partial in partials:
         paired = reducer.merge(paired, partial)
@@ -159,3 +159,24 @@ def test_rate_when_no_time_passed():
 def test_bad_arguments(build, error, words):
     with pytest.raises(error, match=words):
         build()
+
+
+def test_rate_adds_up_the_intervals_of_one_worker():
+    clock, rules, partials = Clock(), {"n": rlm.Rate()}, []
+    workers = [rlm.Metrics(rules, clock=clock) for _ in range(2)]
+    for clock.now in range(1, 11):
+        for worker in workers:
+            worker.add({"n": 100})
+            partials.append(worker.drain())
+    late_driver = rlm.Metrics(rules, clock=clock)
+    late_driver.merge(*partials)
+    assert late_driver.reduce() == {"n": 200}
+    workers[0].merge(partials[0])
+    clock.now += 1
+    assert workers[0].reduce() == {"n": 50}
+
+
+@pytest.mark.parametrize("size", range(2, 30))
+def test_weights_that_add_up_to_ddof_give_no_deviation(size):
+    result = rlm.reduce_towers([{"x": range(size)}], weights=[1], rules={"x": rlm.Stats(ddof=1)})
+    assert np.isnan(result["x"]["std"])

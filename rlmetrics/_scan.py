@@ -1,0 +1,42 @@
+"""The fast path for the moments of a large array: each block is centred on the mean so far.
+
+That saves the plain path's pass for a block's own mean and its copy without NaN. A block that lies
+too far from that centre to keep its digits goes the plain way.
+"""
+
+import math
+
+import numpy as np
+
+from rlmetrics import _summary
+from rlmetrics.arrays import BLOCK, Array, present_blocks
+
+
+def summarise(array: Array) -> _summary.Summary:
+    """Summarise all values of `array`, skipping NaN."""
+    flat, total = array.reshape(-1), _summary.EMPTY
+    scratch = np.empty(min(len(flat), BLOCK))
+    for start in range(0, len(flat), BLOCK):
+        block, summary = flat[start : start + BLOCK], None
+        if total[0] and block.dtype.kind == "f":
+            summary = _near(total[2], block.astype(np.float64, copy=False), scratch[: len(block)])
+        if summary is None:
+            ((values, _, _),) = present_blocks(block)
+            summary = _summary.of_values(values)
+        total = _summary.merge(total, summary)
+    return total
+
+
+def _near(centre: float, block: Array, deviations: Array) -> _summary.Summary | None:
+    with np.errstate(all="ignore"):
+        np.subtract(block, centre, out=deviations)
+        (holes,) = np.isnan(block).nonzero()
+        deviations[holes] = 0.0
+        count = len(block) - len(holes)
+        offset = float(np.add.reduce(deviations)) / max(count, 1)
+        squares = float(np.add.reduce(np.square(deviations, out=deviations)))
+    correction = count * offset * offset
+    if not (count and 8 * correction <= squares < math.inf):
+        return None
+    low, high = float(np.fmin.reduce(block)), float(np.fmax.reduce(block))
+    return count, float(count), centre, offset, squares - correction, low, high
