@@ -38,7 +38,7 @@ def improvement(returns, iteration):
     best = best_directions(returns.max(axis=1), BEST)
     scaled = rlm.standardize(returns[best])  # Equal returns give zeros, and so no step.
     steps = [(plus - minus) * direction(iteration, i) for i, (plus, minus) in zip(best, scaled)]
-    return STEP_SIZE * np.sum(steps, axis=0) / max(len(best), 1)
+    return STEP_SIZE * sum(steps, np.zeros(FEATURES)) / max(len(best), 1)
 
 
 class Worker:

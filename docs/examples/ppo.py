@@ -64,32 +64,38 @@ def learn(model, optimizer, observations, actions, old_log_probs, advantages, ta
             yield {"loss": losses, "entropy": choices.entropy()}
 
 
+@torch.no_grad()
+def act(agent, envs, observation):
+    """Take one step of all envs, and return the next observation and the transition."""
+    choices, _ = agent(torch.from_numpy(observation))
+    action = choices.sample()
+    after, reward, terminated, truncated, infos = envs.step(action.numpy())
+    following = after.copy()
+    for env in np.flatnonzero(terminated | truncated):
+        following[env] = infos["final_obs"][env]
+    chosen = action, choices.log_prob(action)
+    return after, (*chosen, observation, following, reward, terminated, truncated)
+
+
 def train(args):
-    comm = rlm.TorchComm() if dist.is_initialized() else rlm.LocalComm()
     torch.manual_seed(0)
-    agent = Agent()
+    agent, step = Agent(), 0
     optimizer = torch.optim.Adam(agent.parameters(), 2e-3)
     envs = gym.make_vec("CartPole-v1", ENVS, "sync", {"autoreset_mode": "SameStep"})
-    step = 0
 
+    comm = rlm.TorchComm() if dist.is_initialized() else rlm.LocalComm()
     metrics = rlm.Metrics(RULES, comm=comm)
     episodes = rlm.Episodes(ENVS, autoreset="same_step")
-    logger = rlm.Logger(
-        metrics, [rlm.Console(total_steps=args.steps), rlm.CSV(args.folder / "progress.csv")]
-    )
-    parts = {"agent": agent, "optimizer": optimizer, "logger": logger}
+    logger = rlm.Logger(metrics, [rlm.Console(), rlm.CSV(args.folder / "progress.csv")])
 
     def write(path):
-        torch.save(
-            {"step": step, **{name: part.state_dict() for name, part in parts.items()}}, path
-        )
+        torch.save((step, agent.state_dict(), optimizer.state_dict(), logger.state_dict()), path)
 
     checkpoints = rlm.Checkpoints(args.folder, write, keep=KEEP[args.keep], suffix=".pt", comm=comm)
     if latest := checkpoints.latest():
-        saved = torch.load(latest, weights_only=True)
-        step = saved["step"]
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
+        step, *states = torch.load(latest, weights_only=True)
+        for part, state in zip((agent, optimizer, logger), states):
+            part.load_state_dict(state)
     should_save = rlm.Every(args.save_every, start=step)
 
     model = nn.parallel.DistributedDataParallel(agent) if dist.is_initialized() else agent
@@ -100,42 +106,17 @@ def train(args):
         while step < args.steps:
             rollout = []
             for _ in range(HORIZON):
-                with torch.no_grad():
-                    choices, _ = agent(torch.from_numpy(observation))
-                action = choices.sample()
-                before = observation
-                observation, reward, terminated, truncated, infos = envs.step(action.numpy())
-                following = observation.copy()
-                for env in np.flatnonzero(terminated | truncated):
-                    following[env] = infos["final_obs"][env]
-                rollout.append(
-                    (
-                        action,
-                        choices.log_prob(action),
-                        before,
-                        following,
-                        reward,
-                        terminated,
-                        truncated,
-                    )
-                )
+                observation, transition = act(agent, envs, observation)
+                rollout.append(transition)
                 step += ENVS * comm.size
-                for episode in episodes.step(reward, terminated, truncated).values():
-                    metrics.add(
-                        {"recent": episode, "new": {"return": episode["return"]}}, step=step
-                    )
+                for ended in episodes.step(*transition[-3:]).values():
+                    metrics.add({"recent": ended, "new": {"return": ended["return"]}}, step=step)
 
             actions, log_probs, *outcomes = (torch.from_numpy(np.stack(x)) for x in zip(*rollout))
             advantages, targets = advantages_of(agent, *outcomes)
             advantages = torch.from_numpy(rlm.standardize(advantages, comm)).float()
-            batch = (
-                outcomes[0].flatten(0, 1),
-                actions.flatten(),
-                log_probs.flatten(),
-                advantages,
-                targets,
-            )
-            for statistics in learn(model, optimizer, *batch):
+            samples = (x.flatten(0, 1) for x in (outcomes[0], actions, log_probs))
+            for statistics in learn(model, optimizer, *samples, advantages, targets):
                 metrics.add({"train": statistics})
             metrics.add({"interactions": ENVS * HORIZON})
             logger.log(step)
@@ -155,6 +136,7 @@ def main():
         dist.init_process_group("gloo")
     train(args)
     if dist.is_initialized():
+        dist.barrier()
         dist.destroy_process_group()
 
 

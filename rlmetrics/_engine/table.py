@@ -134,13 +134,15 @@ def _result(cell: Cell, seconds: float) -> Any:
     if cell.kind == NOTHING:
         return None
     try:
-        result = cell.reducer._result_after(cell.partial, seconds)
+        return _fresh(cell.reducer._result_after(cell.partial, seconds))
     except Exception as error:
         raise in_context(repr(cell.name), error) from error
-    return result if type(result) is float or cell.reducer._built_in else _fresh(result)
 
 
 def _fresh(result: Any) -> Any:
+    """A user's reducer may return numpy scalars, or parts of a partial that is still in use."""
+    if type(result) in (float, int):
+        return result
     if isinstance(result, dict):
         return {key: _fresh(value) for key, value in result.items()}
     return copy.deepcopy(as_python(result))

@@ -119,6 +119,9 @@ class CSV(LineLog):
                     raise self._refusal(f"its cells are separated by {word}, not by commas")
         columns = [unguard(cell) for cell in self._split(number, text)]
         if "step" not in columns:
+            for name in columns:
+                if name.strip().lower() == "step":
+                    raise self._refusal(f"its header has {name!r}, which must be spelled 'step'")
             raise self._refusal(
                 f"line {number}, {text[:40]!r}, is not a header with a 'step' column. "
                 "If it is a title row, remove it"

@@ -12,13 +12,13 @@ def main():
     parts = [*races.GROUPS, *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
-    parser.add_argument("--rounds", type=int, default=9, help="how often each race is timed")
+    parser.add_argument("--rounds", type=int, default=15, help="how often each race is timed")
     parser.add_argument("--chart", metavar="PNG", help="draw the ratios of the races")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
     outcomes = []
-    for part in args.parts or parts:
+    for part in args.parts or parts[:-1]:  # Tracing memory is slow, so that part must be named.
         if part in OTHERS:
             OTHERS[part]()
             continue

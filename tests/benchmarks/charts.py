@@ -31,11 +31,16 @@ def draw_ratios(outcomes, path):
 def draw_learning_curve(log, path):
     rows, figure = pandas.read_csv(log), Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
-    for prefix, label, colour in (("eval", "evaluation", ORANGE), ("train", "with noise", BLUE)):
-        mean, low, high = (rows[f"{prefix}/return/{part}"] for part in ("mean", "min", "max"))
+    for prefix, label, colour in (
+        ("eval", "evaluation", ORANGE),
+        ("train", "search, with noise", BLUE),
+    ):
+        mean, std = (rows[f"{prefix}/return/{part}"] for part in ("mean", "std"))
         axes.plot(rows["step"], mean, color=colour, label=label)
-        axes.fill_between(rows["step"], low, high, color=colour, alpha=0.12, linewidth=0)
-    axes.set(xlabel="Iteration", ylabel="Return: mean and range", title="ARS on CartPole")
+        axes.fill_between(
+            rows["step"], mean - std, mean + std, color=colour, alpha=0.12, linewidth=0
+        )
+    axes.set(xlabel="Iteration", ylabel="Return, mean ± deviation", title="ARS on CartPole")
     axes.legend(loc="lower right")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)

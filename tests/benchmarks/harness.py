@@ -36,13 +36,18 @@ def timed(function):
 
 
 def median_times(functions, rounds):
-    """Taking turns spreads any drift in the machine's speed over all sides."""
+    """Each function's time, as the first one's median times its median ratio to the first.
+
+    A ratio within one round holds even while the speed of the machine drifts between rounds.
+    """
     # Otherwise a full collection walks all of torch and Ray, at the cost of whoever triggers it.
     gc.collect()
     gc.freeze()
     times = [[timed(function) for function in functions] for _ in range(rounds)]
     gc.unfreeze()
-    return list(map(statistics.median, zip(*times)))
+    first = statistics.median(row[0] for row in times)
+    ratios = zip(*([seconds / row[0] for seconds in row] for row in times))
+    return [first * statistics.median(column) for column in ratios]
 
 
 def run_race(race, rounds):

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import tempfile
 
 from tests.benchmarks.harness import figure, median_times, print_header, print_row, times
 from tests.support import mpiexec, run, torchrun
@@ -11,11 +12,11 @@ def main():
     print_header("processes", "Work", "Beside", "rlmetrics, ms", "Peer, ms", "Ratio")
     for launch, engine in ((torchrun, "gloo"), (mpiexec, "mpi")):
         print(run(*launch(2, "-m", "tests.benchmarks.ranks_job", engine)), end="")
-    imports = (
-        functools.partial(run, sys.executable, "-c", f"import {m}")
-        for m in ("rlmetrics", "numpy, tree")
-    )
-    ours, theirs = median_times(list(imports), 21)
+    with tempfile.TemporaryDirectory() as cache:  # Both sides get bytecode, as after an install.
+        env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        lines = "import rlmetrics", "import numpy, tree"
+        imports = [functools.partial(run, sys.executable, "-c", line, env=env) for line in lines]
+        ours, theirs = median_times(imports, 21)
     cells = figure(1000 * ours), figure(1000 * theirs), times(theirs / ours)
     print_row("start Python and `import rlmetrics`", "`import numpy, tree`", *cells)
     print("\n" + run(sys.executable, "-m", "tests.benchmarks.share_job"), end="")

@@ -80,6 +80,7 @@ def test_what_a_spreadsheet_saved_is_continued(path, before, after):
         ("step\ta\n1\t2\n", "tabs"),
         ("Run 7,\nstep,a\n1,2\n", "title row"),
         ("step, a\n1, 2\n", "spaces around"),
+        ("STEP ,A\n", "must be spelled"),
         ("step,a,a\n", "'a' twice"),
         ("step,a\n1,2,5\n", "3 cells"),
         ('step,a\n"1,000",2\n', "'1,000', not a whole number"),

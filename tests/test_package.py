@@ -1,0 +1,96 @@
+"""The package as a whole: its names, its layers and what importing it costs."""
+
+import ast
+import inspect
+import re
+import sys
+
+import pytest
+
+import rlmetrics as rlm
+from rlmetrics import testing
+from tests.support import ROOT, run
+
+LAYERS = [
+    {
+        "_checks",
+        "_codec",
+        "_scan",
+        "_state",
+        "_summary",
+        "arrays",
+        "comm",
+        "intervals",
+        "moments",
+        "trees",
+    },
+    {"_engine", "metrics", "reducers", "rules", "towers"},
+    {"_files", "sinks", "training"},
+    {"testing", "__init__"},
+]
+LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names}
+SOURCES = sorted((ROOT / "rlmetrics").rglob("*.py"))
+
+# Every name here is kept for good. Add to this list, and never take from it.
+PUBLIC = """
+    CSV Checkpoints Communicator Concat Console DEFAULT_POLICY_ID Ema Episodes Every EverySeconds
+    JSONL JaxComm LEARNER_INFO LEARNER_STATS_KEY Last LearnerInfoBuilder Lifetime LocalComm Logger
+    Max Mean Metrics Min Moments Normalizer Quantiles Rate Reducer Stats Sum TensorBoard ThreadComm
+    TorchComm Window all_tower_reduce allgather_flat contains_multiple count_multiples
+    flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
+    check_communicator check_reducer metric_trees run_ranks shards
+"""
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_the_layers():
+    for path in SOURCES:
+        level = LAYER_OF[path.relative_to(ROOT).parts[1].removesuffix(".py")]
+        for name in imports_of(path):
+            package, _, rest = name.partition(".")
+            if package == "rlmetrics":
+                assert LAYER_OF[rest.partition(".")[0]] <= level, f"{path} imports {name}"
+            elif level < 2:
+                assert package not in ("pathlib", "io", "shutil", "socket"), f"{path} does I/O"
+
+
+def test_the_public_names_are_the_promised_ones_and_all_are_documented():
+    assert sorted(rlm.__all__ + testing.__all__) == sorted(PUBLIC.split())
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    for name in PUBLIC.split():
+        value = getattr(rlm, name, None) or getattr(testing, name)
+        assert isinstance(value, str) or value.__doc__, name
+        members = dir(value) if inspect.isclass(value) else []
+        for word in (name, *(member for member in members if member[0] != "_")):
+            assert re.search(rf"`[\w.]*\b{word}\b", reference), f"{name}: {word}"
+
+
+def test_importing_needs_no_optional_dependency():
+    code = "import sys, rlmetrics, rlmetrics.testing; print(*sys.modules)"
+    heavy = {"torch", "jax", "mpi4py", "ray", "gymnasium", "tensorboard", "hypothesis"}
+    assert not heavy & set(run(sys.executable, "-c", code).split())
+
+
+@pytest.mark.parametrize(
+    ("package", "build", "extra"),
+    [
+        ("torch", rlm.TorchComm, "torch"),
+        ("jax", rlm.JaxComm, "jax"),
+        ("tensorboard", lambda: rlm.TensorBoard("unused"), "tensorboard"),
+        ("hypothesis", testing.metric_trees, "testing"),
+    ],
+)
+def test_a_missing_dependency_names_its_extra(monkeypatch, package, build, extra):
+    for name in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(ImportError, match=rf"rlmetrics\[{extra}\]"):
+        build()
+    assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()
