@@ -11,9 +11,9 @@ from rlmetrics._checks import check_callable, describe
 from rlmetrics._engine.interval import Interval
 from rlmetrics._engine.lock import Lock
 from rlmetrics._engine.partial import Partial
-from rlmetrics._engine.pooling import pool
+from rlmetrics._engine.pooling import check_same_reducers, pool
 from rlmetrics._engine.saving import label_of, load_table, save_table
-from rlmetrics._engine.table import Table, check_same_reducers
+from rlmetrics._engine.table import Table
 from rlmetrics._engine.timer import Timer
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve

@@ -148,7 +148,7 @@ def _pooled(comm: Communicator | None, call: str, read: Callable[[], Any]) -> Mo
     return _merge_ranks(exchange(comm, call, lambda: Moments.of(read())))
 
 
-class _NanMoments(NamedTuple):
+class NanMoments(NamedTuple):
     n: int
     mean: float
     std: float
@@ -163,7 +163,7 @@ def nanmean(values: Any, comm: Communicator | None = None) -> float:
     return float(_pooled(comm, "nanmean", lambda: values).mean)
 
 
-def nanmoments(values: Any, comm: Communicator | None = None, *, ddof: int = 1) -> _NanMoments:
+def nanmoments(values: Any, comm: Communicator | None = None, *, ddof: int = 1) -> NanMoments:
     """Return `(n, mean, std)` of all ranks' values, skipping NaN. Collective: one allgather.
 
     >>> n, mean, std = nanmoments([1, 2, 3])
@@ -176,7 +176,7 @@ def nanmoments(values: Any, comm: Communicator | None = None, *, ddof: int = 1) 
         return values
 
     pooled = _pooled(comm, "nanmoments", read)
-    return _NanMoments(pooled.count, pooled.mean, pooled.std(ddof))
+    return NanMoments(pooled.count, pooled.mean, pooled.std(ddof))
 
 
 def standardize(

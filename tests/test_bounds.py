@@ -1,12 +1,15 @@
 """Memory and payloads stay flat. tests/benchmarks/memory.py does the same with a million adds."""
 
+import pickle
 from unittest import mock
 
 import pytest
 
-from rlmetrics._engine import tape
+import rlmetrics as rlm
+from rlmetrics._engine import table, tape
 from tests.benchmarks.memory import changing_keys, measure, same_key
 from tests.engines.scenario import RULES
+from tests.support import Clock
 
 
 @pytest.mark.parametrize("calls", [same_key, changing_keys])
@@ -26,3 +29,20 @@ def test_quantiles_stop_growing():
     few, many = (measure(RULES["quantiles"], same_key, adds) for adds in (20_000, 200_000))
     assert many[0] < 1.3 * few[0]
     assert many[1] < 1.3 * few[1]
+
+
+def test_a_new_worker_for_every_task_leaves_the_driver_flat():
+    def bytes_held(tasks):
+        driver = rlm.Metrics(rules, clock=clock)
+        for task in range(tasks):
+            worker = rlm.Metrics(rules, clock=clock)
+            worker.add({"window": task, "rate": 1})
+            clock.now += 5 if task == 0 else 0
+            driver.merge(worker.drain())
+        held = len(pickle.dumps([driver._interval.table()._spans, driver.state_dict()]))
+        assert driver.reduce() == {"window": tasks - 3, "rate": tasks / 5}
+        return held
+
+    clock, rules = Clock(), {"window": RULES["window"], "rate": RULES["rate"]}
+    with mock.patch.object(table, "_MOST_SPANS", 4):
+        assert bytes_held(1000) < 1.3 * bytes_held(100)

@@ -1,6 +1,7 @@
 """What `Metrics` and `reduce_towers` are made of.
 
-`outline` keeps keys from clashing, `leaf` turns one leaf into a partial, `tape` is the fast path
-for plain numbers, `table` holds and merges a partial for each key, and `interval` joins them.
-`pooling` and `saving` take tables across ranks and restarts.
+The plain path: `outline` keeps keys from clashing, `leaf` turns one leaf into a partial, and
+`table` holds and merges a partial for each key. The fast path: `tape` and `readers` collect plain
+numbers, and `fold` turns them into the same partials. `interval` joins the two. `partial`,
+`pooling` and `saving` take tables across workers, ranks and restarts.
 """

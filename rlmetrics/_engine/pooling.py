@@ -1,11 +1,14 @@
-"""Pool every rank's partial into one table."""
+"""Pool every rank's partial into one table, if their rules agree."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rlmetrics._engine.outline import NUMBER
 from rlmetrics._engine.partial import Partial
-from rlmetrics._engine.table import Table, check_same_reducers
+from rlmetrics._engine.table import Table
+from rlmetrics.rules import Labels, label_for
+from rlmetrics.trees import name_of
 
 
 def pool(standing: Table, ranks: Sequence[Partial]) -> tuple[dict[Any, Any], Table]:
@@ -21,3 +24,24 @@ def pool(standing: Table, ranks: Sequence[Partial]) -> tuple[dict[Any, Any], Tab
         *[paths for paths, _ in itertools.groupby(p.header.paths for p in ranks)]
     )
     return total.results(first if earlier else ()), total
+
+
+def check_same_reducers(sides: Sequence[tuple[str, Labels]], keys: Iterable[Partial]) -> None:
+    """Raise unless the rules of all `sides` agree on the reducer of each number among `keys`."""
+    first_where, first = sides[0]
+    others = {labels: where for where, labels in reversed(sides) if labels != first}
+    if not others:
+        return
+    numbers = (
+        path
+        for table in keys
+        for path, kind in zip(table.header.paths, table.header.kinds)
+        if kind == NUMBER
+    )
+    for name in map(name_of, dict.fromkeys(numbers)):
+        for labels, where in reversed(others.items()):
+            if label_for(labels, name) != label_for(first, name):
+                raise ValueError(
+                    f"{name!r} is reduced by {label_for(first, name)} {first_where} but by "
+                    f"{label_for(labels, name)} {where}. Build both with the same rules."
+                )

@@ -12,8 +12,8 @@ from rlmetrics._engine.partial import Partial, columns, freeze
 from rlmetrics.arrays import as_python
 from rlmetrics.reducers.base import THIS_WORKER, Reducer, merge_all
 from rlmetrics.reducers.recent import Last
-from rlmetrics.rules import Labels, Rules, label_for
-from rlmetrics.trees import Path, name_of, nest
+from rlmetrics.rules import Rules
+from rlmetrics.trees import Path, nest
 
 LAST_TEXT = Last()
 
@@ -21,7 +21,7 @@ _MOST_SPANS = 1024
 
 
 class Cell:
-    """One key of a table. It has no reducer while it has only had None."""
+    """One key of a table. Strings, and keys that have only had None, go by no rule."""
 
     __slots__ = ("kind", "name", "partial", "path", "reducer")
 
@@ -166,24 +166,3 @@ def _culprit(cell: Cell, sources: Sequence[tuple[str, Partial]]) -> str:
                 except Exception:
                     return where
     return "in a merge"
-
-
-def check_same_reducers(sides: Sequence[tuple[str, Labels]], keys: Iterable[Partial]) -> None:
-    """Raise unless the rules of all `sides` agree on the reducer of each number among `keys`."""
-    first_where, first = sides[0]
-    others = {labels: where for where, labels in reversed(sides) if labels != first}
-    if not others:
-        return
-    numbers = (
-        path
-        for table in keys
-        for path, kind in zip(table.header.paths, table.header.kinds)
-        if kind not in (NOTHING, TEXT)
-    )
-    for name in map(name_of, dict.fromkeys(numbers)):
-        for labels, where in reversed(others.items()):
-            if label_for(labels, name) != label_for(first, name):
-                raise ValueError(
-                    f"{name!r} is reduced by {label_for(first, name)} {first_where} but by "
-                    f"{label_for(labels, name)} {where}. Build both with the same rules."
-                )

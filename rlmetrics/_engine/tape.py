@@ -16,7 +16,7 @@ from rlmetrics.trees import Path
 
 _BLOCK = 16_384
 _VALUES_PER_KEY = 32  # With many keys, a longer block keeps the cost for each key small.
-_PATIENCE = 16
+_PATIENCE = 16  # A dict that keeps changing is studied only once in this many calls.
 
 _pack_slot = struct.Struct("q").pack
 _SLOT_BYTES = 8
@@ -88,7 +88,7 @@ class Tape:
             keys = [*tree]
             try:
                 if keys != branch.last_keys:
-                    if branch.branches:
+                    if branch.branches:  # The reader may be one of dicts, made for those keys.
                         raise KeyError
                     branch.last_slots = b"".join(map(branch.slots.__getitem__, keys))
                     branch.last_keys = keys

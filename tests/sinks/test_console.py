@@ -67,3 +67,12 @@ def test_a_retry_after_a_failed_flush_prints_the_row_once():
         console({"a": 1}, 1)
     console({"a": 1}, 1)
     assert file.getvalue().count("step 1") == 1
+
+
+def test_without_a_speed_in_the_row_it_keeps_time_itself():
+    file = io.StringIO()
+    console = rlm.Console(file, total_steps=1000)
+    with mock.patch("time.monotonic", side_effect=[50, 60]):
+        console({}, 400)
+        console({}, 500)
+    assert file.getvalue().split()[-2:] == ["0:00:50", "left"]

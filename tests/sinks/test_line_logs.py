@@ -169,3 +169,15 @@ def test_format_1_logs_are_continued_as_they_were_written(kind, tmp_path):
     continued = written(kind, tmp_path / "log", [(row, 20)])
     assert continued == written(kind, tmp_path / "fresh", [(row, 10), (row, 20)])
     assert continued.startswith(stored)
+
+
+def test_a_rewind_that_fails_can_be_tried_again(kind, tmp_path):
+    whole, sink = written(kind, tmp_path / "log"), kind(tmp_path / "log")
+    with (
+        mock.patch("os.replace", side_effect=OSError("full")),
+        pytest.raises(OSError, match="full"),
+    ):
+        sink.rewind(10)
+    assert (tmp_path / "log").read_bytes() == whole
+    sink.rewind(10)
+    assert (tmp_path / "log").read_bytes() + (tmp_path / "log.dropped").read_bytes() == whole

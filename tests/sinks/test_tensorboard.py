@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -79,3 +81,15 @@ def test_an_end_that_a_power_cut_zeroed_is_set_aside(tmp_path, zeroed):
     sink({"x": 3}, 3)
     assert [event.step for event in read(tmp_path).Scalars("x")] == [1, 3]
     assert len(list(tmp_path.glob("*.dropped"))) == 1
+
+
+def test_a_failed_start_leaves_no_file_and_keeps_the_rewind(tmp_path):
+    sink = rlm.TensorBoard(tmp_path)
+    sink({"x": 1}, 5)
+    running = read(tmp_path)
+    sink.rewind(0)
+    with mock.patch("os.fstat", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
+        sink({"x": 2}, 1)
+    sink({"x": 2}, 1)
+    assert len(list(tmp_path.glob("*tfevents*"))) == 2
+    assert [event.step for event in running.Reload().Scalars("x")] == [1]
