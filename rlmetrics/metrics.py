@@ -66,7 +66,7 @@ class Metrics:
 
     def _begin_interval(self, now: float) -> None:
         self._interval = Interval(self._rules)
-        self._interval.table().avoid(self._standing.outline)
+        self._interval.table().follow(self._standing)
         self._since = now
 
     def add(self, tree: Any, *, weight: Any = None, step: float | None = None) -> None:
@@ -132,7 +132,7 @@ class Metrics:
             with self._lock:
                 self._rounds = self._rounds + 1 if self._standing.cells else 0
                 self._standing, self._skipped_nans, self._loaded = standing, total.nans, None
-                self._interval.table().avoid(standing.outline)
+                self._interval.table().follow(standing)
         return outcome
 
     def _put_back(self, taken: Interval, since: float) -> None:
@@ -198,7 +198,7 @@ class Metrics:
         interval = Interval(self._rules)
         if _state.owns(state, self._comm):
             interval.table().absorb([("in the state", unshared)])
-        interval.table().avoid(standing.outline)
+        interval.table().follow(standing)
         _state.warn_if_inexact(state, self._comm, "reduce or log")
         with self._outer_lock, self._lock:
             self._since = self._clock() - extra["seconds"]

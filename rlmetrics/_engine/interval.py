@@ -79,7 +79,7 @@ class Interval:
                     if cell.reducer._ordered and tape.values and cell in tape.slot_of:
                         late.append((cell, partial))
                     else:
-                        merged = _merged(cell, partial)
+                        merged = _merged(table, cell, partial)
             updates.append((cell, merged))
         table.commit(claims, updates)
         for name, skipped in nans:
@@ -101,8 +101,9 @@ def _leaves_of(rest: Rest) -> list[tuple[Path, Any]]:
     return found
 
 
-def _merged(cell: Cell, partial: Any) -> Any:
+def _merged(table: Table, cell: Cell, partial: Any) -> Any:
     try:
+        table.check_rows(cell, partial)
         return cell.reducer.merge(cell.partial, partial)
     except Exception as error:
         raise in_context(repr(cell.name), error) from error

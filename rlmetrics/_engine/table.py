@@ -10,7 +10,7 @@ from rlmetrics._checks import in_context
 from rlmetrics._engine.outline import NOTHING, TEXT, Claims, Outline
 from rlmetrics._engine.partial import Partial, columns, freeze
 from rlmetrics.arrays import as_python
-from rlmetrics.reducers.base import THIS_WORKER, Reducer, merge_all
+from rlmetrics.reducers.base import THIS_WORKER, Form, Reducer, merge_all
 from rlmetrics.reducers.recent import Last
 from rlmetrics.rules import Rules
 from rlmetrics.trees import Path, nest
@@ -39,6 +39,7 @@ class Table:
         self.outline: Outline = {}
         self.cells: dict[Path, Cell] = {}
         self.nans: dict[str, int] = {}
+        self._standing: dict[Path, Cell] = {}
         # For each worker that was merged in, how long its intervals lasted together.
         self._spans: dict[int, float] = {}
 
@@ -46,9 +47,15 @@ class Table:
     def seconds(self) -> float:
         return max(self._spans.values(), default=0.0)
 
-    def avoid(self, taken: Outline) -> None:
-        """From now on, refuse keys that clash with the outline `taken`."""
-        self.outline = {**taken, **self.outline}
+    def follow(self, standing: "Table") -> None:
+        """From now on, refuse keys and rows that would clash with those of `standing`."""
+        self.outline = {**standing.outline, **self.outline}
+        self._standing = standing.cells
+
+    def check_rows(self, cell: Cell, partial: Any) -> None:
+        """Raise now what merging with the standing value would raise in the next reduction."""
+        if cell.reducer._form is not Form.VALUES and cell.path in self._standing:
+            cell.reducer.merge(self._standing[cell.path].partial, partial)
 
     def cell_for(self, path: Path, name: str, kind: str) -> Cell:
         """The cell for values of `kind` at `path`. If it is new, the caller must store it."""
@@ -82,7 +89,15 @@ class Table:
                     found[path] = cell, [cell.partial] if path in self.cells else []
                 if kind != NOTHING:
                     found[path][1].extend(column)
-        self.commit(claims, [(c, _merged(c, column, sources)) for c, column in found.values()])
+        updates = []
+        for cell, column in found.values():
+            try:
+                merged = merge_all(cell.reducer, column) if column else cell.partial
+                self.check_rows(cell, merged)
+            except Exception as error:
+                raise in_context(f"{cell.name!r} {_culprit(cell, sources)}", error) from error
+            updates.append((cell, merged))
+        self.commit(claims, updates)
         for _, table in sources:
             self._spans[table.worker] = self._spans.get(table.worker, 0.0) + table.seconds
             for name, count in table.nans.items():
@@ -146,13 +161,6 @@ def _fresh(result: Any) -> Any:
     if isinstance(result, dict):
         return {key: _fresh(value) for key, value in result.items()}
     return copy.deepcopy(as_python(result))
-
-
-def _merged(cell: Cell, column: list[Any], sources: Sequence[tuple[str, Partial]]) -> Any:
-    try:
-        return merge_all(cell.reducer, column) if column else cell.partial
-    except Exception as error:
-        raise in_context(f"{cell.name!r} {_culprit(cell, sources)}", error) from error
 
 
 def _culprit(cell: Cell, sources: Sequence[tuple[str, Partial]]) -> str:

@@ -180,3 +180,18 @@ def test_rate_adds_up_the_intervals_of_one_worker():
 def test_weights_that_add_up_to_ddof_give_no_deviation(size):
     result = rlm.reduce_towers([{"x": range(size)}], weights=[1], rules={"x": rlm.Stats(ddof=1)})
     assert np.isnan(result["x"]["std"])
+
+
+@pytest.mark.parametrize("of", [rlm.Concat(), rlm.Mean(axis=0)], ids=repr)
+@pytest.mark.parametrize("standing", [rlm.Lifetime, lambda of: rlm.Window(9, of)])
+def test_rows_that_clash_with_a_standing_value_are_refused_as_they_come(standing, of):
+    metrics, worker = (rlm.Metrics({"x": standing(of)}) for _ in range(2))
+    metrics.add({"x": [[1, 2]]})
+    before = metrics.reduce()
+    metrics.add({"loss": 1})
+    worker.add({"x": [[1, 2, 3]]})
+    for call in (lambda: metrics.merge(worker.drain()), lambda: metrics.add({"x": [1]})):
+        with pytest.raises(ValueError, match=r"'x'.* cannot join rows of shape \(2,\)"):
+            call()
+    metrics.add({"x": []})
+    assert_same(metrics.reduce(), {**before, "loss": 1})

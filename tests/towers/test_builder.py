@@ -144,9 +144,9 @@ numbers = st.sampled_from([1.5, -2.0, 3, True, NAN, INF, np.float32(4), 2**60 + 
 uniform = st.fixed_dictionaries(dict.fromkeys(["a", "min_a", "max_a", "td_error", 3], numbers))
 
 
-@given(st.lists(st.tuples(uniform, uniform) | st.tuples(uniform, metric_trees()), max_size=3))
-def test_the_fast_path_equals_the_plain_one(pairs):
-    steps = [towers(*pair) for pair in pairs]
+@given(st.lists(st.tuples(uniform, uniform), max_size=3), metric_trees())
+def test_the_fast_path_equals_the_plain_one(pairs, other):
+    steps = [towers(*pair) for pair in pairs] + [towers(other, pair[0]) for pair in pairs[:1]]
     fast = build(*steps, devices=2)
     with mock.patch.object(structure, "reduce_numbers", return_value={}):
         plain = build(*steps, devices=2)
