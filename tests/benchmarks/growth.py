@@ -1,6 +1,8 @@
 """How the time grows with ten times the keys, values and ranks."""
 
+import cProfile
 import pickle
+import pstats
 
 import rlmetrics as rlm
 from tests.benchmarks.harness import figure, median_times, print_header, print_row, times
@@ -48,16 +50,29 @@ def reducing(ranks, rules=None):
     return lambda: rlm.Metrics(rules, comm=Crowd(ranks, messages)).reduce(), sum(map(len, messages))
 
 
+def calls_made(work):
+    """A measure of work that caches and the garbage collector do not blur."""
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    return pstats.Stats(profile).total_calls
+
+
 def main():
-    print_header("growth", "Ten times the", "From", "Means only", "Mixed reducers")
+    print_header(
+        "growth", "Ten times the", "From", "Means only: time", "calls", "Mixed: time", "calls"
+    )
     cases = {
         ("keys", "1,000 keys, 100 adds"): lambda n, rules: adding(1000 * n, 100, rules),
         ("values", "20 keys, 10,000 adds"): lambda n, rules: adding(20, 10_000 * n, rules),
         ("ranks", "409 ranks, 100 keys"): lambda n, rules: reducing(409 * n, rules)[0],
     }
     for labels, case in cases.items():
-        pairs = (median_times([case(1, rules), case(10, rules)], 5) for rules in (None, MIXED))
-        print_row(*labels, *(times(many / few) for few, many in pairs))
+        ratios = []
+        for rules in (None, MIXED):
+            works = case(1, rules), case(10, rules)
+            for few, many in (median_times(works, 7), map(calls_made, works)):
+                ratios.append(times(many / few))
+        print_row(*labels, *ratios)
     print_header(
         "one reduce of 100 keys",
         "Ranks",
@@ -70,5 +85,5 @@ def main():
         cells = []
         for rules in (None, MIXED):
             work, size = reducing(ranks, rules)
-            cells += figure(1000 * median_times([work], 3)[0]), figure(size / 1e6)
+            cells += figure(1000 * median_times([work], 7)[0]), figure(size / 1e6)
         print_row(f"{ranks:,}", *cells)
