@@ -4,9 +4,12 @@ import importlib
 import math
 import operator
 import reprlib
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def describe(value: object) -> str:
@@ -53,6 +56,18 @@ def real_number(name: str, value: Any, *, maximum: float = math.inf) -> float:
         allowed = "at least 0" if maximum == math.inf else f"from 0 to {maximum:g}"
         raise ValueError(f"{name} must be {allowed}, got {value}.")
     return number
+
+
+def as_list(name: str, items: Iterable[T]) -> list[T]:
+    """Return `items` as a new list. Strings and mappings iterate too, but never on purpose."""
+    if not isinstance(items, str | bytes | Mapping):
+        try:
+            iterator = iter(items)
+        except TypeError:
+            pass
+        else:
+            return list(iterator)
+    raise TypeError(f"{name} must be a list or another iterable of items, got {describe(items)}.")
 
 
 def check_axis(axis: object) -> None:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from rlmetrics import _summary
-from rlmetrics.arrays import BLOCK, Array, present_blocks
+from rlmetrics.arrays import BLOCK, Array, as_floats, present_blocks
 
 
 def summarise(array: Array) -> _summary.Summary:
@@ -19,7 +19,7 @@ def summarise(array: Array) -> _summary.Summary:
     for start in range(0, len(flat), BLOCK):
         block, summary = flat[start : start + BLOCK], None
         if total[0] and block.dtype.kind == "f":
-            summary = _near(total[2], block.astype(np.float64, copy=False), scratch[: len(block)])
+            summary = _near(total[2], as_floats(block), scratch[: len(block)])
         if summary is None:
             ((values, _, _),) = present_blocks(block)
             summary = _summary.of_values(values)

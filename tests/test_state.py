@@ -154,7 +154,8 @@ def test_a_rule_for_a_new_key_may_be_added_on_resume():
     assert metrics.reduce()["text"] == "é"
 
 
-# The fixture is never rewritten. Every key got 1 and 2 in an interval that was logged at step 100,
+# The fixture is never rewritten, so its rules are spelled out here and not shared with other tests.
+# Every key got 1 and 2 in an interval that was logged at step 100,
 # and then 3 and NaN; "sketch" also got the numbers up to 2,000. Each interval lasted 2 seconds.
 
 

@@ -20,10 +20,8 @@ def pool(standing: Table, ranks: Sequence[Partial]) -> tuple[dict[Any, Any], Tab
     total = Table(standing.rules)
     total.absorb(earlier + sources)
     # Standing keys merge first, but do not push in front of this interval's keys in the result.
-    first = itertools.chain(
-        *[paths for paths, _ in itertools.groupby(p.header.paths for p in ranks)]
-    )
-    return total.results(first if earlier else ()), total
+    runs = itertools.groupby(partial.header.paths for partial in ranks) if earlier else ()
+    return total.results(path for paths, _ in runs for path in paths), total
 
 
 def check_same_reducers(sides: Sequence[tuple[str, Labels]], keys: Iterable[Partial]) -> None:

@@ -1,10 +1,10 @@
 """The single allgather behind every collective call, through which ranks fail together."""
 
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rlmetrics._checks import describe, in_context
+from rlmetrics._checks import as_list, in_context
 from rlmetrics.comm.protocol import Communicator, LocalComm, resolve
 
 __all__ = ["allgather_flat", "flatten_lists"]
@@ -55,18 +55,6 @@ def _dumps(payload: object) -> bytes:
 def _call_of(message: Any) -> str:
     ours = type(message) is tuple and len(message) == 2 and isinstance(message[0], str)
     return message[0] if ours else "an allgather outside rlmetrics"
-
-
-def as_list(name: str, items: Iterable[T]) -> list[T]:
-    """Return `items` as a new list. Strings and mappings iterate too, but never on purpose."""
-    if not isinstance(items, str | bytes | Mapping):
-        try:
-            iterator = iter(items)
-        except TypeError:
-            pass
-        else:
-            return list(iterator)
-    raise TypeError(f"{name} must be a list or another iterable of items, got {describe(items)}.")
 
 
 def flatten_lists(lists: Iterable[Iterable[T]]) -> list[T]:

@@ -33,7 +33,8 @@ class CSV(LineLog):
         values = {"step": step, **{k: v for k, v in row.items() if not isinstance(v, np.ndarray)}}
         known = set(self._columns)
         new = [name for name in values if name not in known]
-        self._check_not_padded(new, values)
+        if new:
+            self._check_not_padded(new, values)
         columns = self._columns + new
         line = self._line([values.pop(name, None) for name in columns])
         if not self._columns:
@@ -50,11 +51,7 @@ class CSV(LineLog):
         return self._encode(",".join(map(format_cell, cells)))
 
     def _check_not_padded(self, new: list[str], values: dict[str, Any]) -> None:
-        padded = (
-            {c.strip(): c for c in self._columns if c != c.strip() and c not in values}
-            if new
-            else {}
-        )
+        padded = {c.strip(): c for c in self._columns if c != c.strip() and c not in values}
         for name in new:
             if name in padded:
                 raise self._refusal(f"the column {padded[name]!r} has spaces around its name")
@@ -84,10 +81,8 @@ class CSV(LineLog):
                 self._check_torn(number, parts)
                 yield Record(raw, torn=True), []
             elif not has_header:
-                self._columns, has_header = (
-                    self._read_header(number, self._decode(number, raw)),
-                    True,
-                )
+                self._columns = self._read_header(number, self._decode(number, raw))
+                has_header = True
                 yield Record(raw), self._columns
             else:
                 cells = self._split(number, self._decode(number, raw))

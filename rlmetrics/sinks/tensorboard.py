@@ -18,7 +18,7 @@ from rlmetrics.sinks._rows import read_row, warn_if_earlier
 
 __all__ = ["TensorBoard"]
 
-_OWN_FILE = re.compile(r"events\.out\.tfevents\.([0-9]{10})\.([0-9]{9})\.[0-9]+\.rlmetrics")
+_OWN_FILE = re.compile(r"events\.out\.tfevents\.[0-9]{10}\.[0-9]{9}\.[0-9]+\.rlmetrics")
 _BINS = 30
 _HEAD, _TAIL = 12, 4  # Each record's length and its checksum, then the checksum of its data.
 

@@ -101,7 +101,7 @@ class LearnerInfoBuilder:
 
 
 def _check_mapping(name: str, value: object) -> None:
-    if not isinstance(value, dict | Mapping):
+    if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a mapping, got {describe(value)}.")
 
 

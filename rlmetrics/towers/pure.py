@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlmetrics._checks import in_context
+from rlmetrics._checks import as_list, in_context
 from rlmetrics._engine.interval import Interval
 from rlmetrics._engine.partial import Partial
 from rlmetrics._engine.pooling import pool
 from rlmetrics._engine.table import Table
-from rlmetrics.comm.collective import as_list, exchange
+from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.reducers.base import Reducer
 from rlmetrics.reducers.concat import Concat

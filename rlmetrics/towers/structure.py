@@ -54,7 +54,7 @@ def _items(node: Any) -> dict[Any, Any]:
 
 def _rebuild(nodes: Sequence[Any], items: dict[Any, Any], path: AnyPath) -> Any:
     """Put `items` into a structure of the type of `nodes`."""
-    if isinstance(nodes[0], dict | Mapping):
+    if isinstance(nodes[0], Mapping):
         return items
     like = next((node for node in nodes if [*_items(node)] == [*items]), None)
     if like is None:

@@ -13,7 +13,7 @@ ROW_LIMIT = 1000
 
 
 class Outbox:
-    """Hands rows to a sink in order, and keeps those that it refuses with an `OSError`."""
+    """Hands rows to a sink in order, and keeps those that the disk or the file cannot take yet."""
 
     def __init__(self, sink: Sink) -> None:
         self.sink = sink

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import describe, whole_number
+from rlmetrics._checks import as_list, describe, whole_number
 from rlmetrics._engine.outline import NUMBER, Claims, Outline
 from rlmetrics.arrays import Array, as_array, as_floats
-from rlmetrics.comm.collective import as_list
 from rlmetrics.intervals import split_evenly
 from rlmetrics.rules import compile_pattern
 from rlmetrics.training._infos import (

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlmetrics import _state
-from rlmetrics._checks import check_callable, describe, whole_number
-from rlmetrics.comm.collective import as_list
+from rlmetrics._checks import as_list, check_callable, describe, whole_number
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._rows import plain_row
 from rlmetrics.training._outbox import ROW_LIMIT, Outbox, Sink
