@@ -1,0 +1,196 @@
+"""Programs written against a release keep working, and what they stored still opens.
+
+The fixtures were made by commit c45ea1c, and are never made again. Beside each test is what the
+stored object had been given. The states and line logs of format 1 are read in test_state.py and
+sinks/test_line_logs.py.
+"""
+
+import inspect
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import rlmetrics as rlm
+from rlmetrics import testing
+from tests.stored_subclasses import Count, Range, Rounded, Scaled, Total
+from tests.support import NAN, ROOT, Clock, assert_same, need
+
+FIXTURES = ROOT / "tests/fixtures"
+SIGNATURES = json.loads((FIXTURES / "signatures_format_1.json").read_text())
+
+
+def stored(name):
+    return pickle.loads((FIXTURES / f"pickles_format_1/{name}.pickle").read_bytes())
+
+
+def parameters_of(function):
+    """[name, kind, the default's repr or None] for each parameter."""
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def breaks(old, new):
+    """The ways in which a call that fits the parameters `old` may not fit `new`."""
+    places = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
+    for place, (name, kind, default) in enumerate(old):
+        if name not in places:
+            yield f"{name} is gone"
+            continue
+        new_place, new_kind, new_default = places.pop(name)
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD") or default not in (None, new_default):
+            yield f"{name} has another kind or default"
+        if kind.startswith("POSITIONAL") and place != new_place:
+            yield f"{name} has moved"
+    for name, (_, kind, default) in places.items():
+        if default is None and not kind.startswith("VAR"):
+            yield f"{name} is new and required"
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_every_released_call_still_fits(name):
+    first, *members = name.split(".")
+    value, released = getattr(rlm, first, None) or getattr(testing, first), SIGNATURES[name]
+    for member in members:
+        value = getattr(value, member)
+    if "parameters" in released:
+        assert not list(breaks(released["parameters"], parameters_of(value)))
+    if "module" in released:  # Pickles name it.
+        assert value.__module__ == released["module"]
+    if "value" in released:
+        assert value == released["value"]
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda a, *, c=2: 0,
+        lambda b, a=1, *, c=2: 0,
+        lambda a, b=9, *, c=2: 0,
+        lambda a, *, b=1, c=2: 0,
+        lambda a, b=1, *, c=2, d: 0,
+    ],
+)
+def test_the_comparison_of_signatures_can_fail(changed):
+    released = parameters_of(lambda a, b=1, *, c=2: 0)
+    assert list(breaks(released, parameters_of(changed)))
+    assert not list(breaks(released, parameters_of(lambda a, b=1, c=2, *, d=3: 0)))
+
+
+def test_moments():
+    # [1, 2, NaN, 6]; the rows [1, 10] and [3, NaN]; nothing; and nanmoments([1, 2, 3]).
+    flat, columns, empty, named = stored("moments")
+    assert (flat.count, flat.nans, flat.mean, flat.var(1), flat.max) == (3, 1, 3, 7, 6)
+    assert flat.merge(empty).merge(rlm.Moments.of([7])).mean == 4
+    more = columns.merge(rlm.Moments.of([[5, 20]], axis=0))
+    assert (more.mean.tolist(), more.count.tolist()) == ([3, 15], [3, 2])
+    assert (named.n, named.mean, named.std) == (3, 2, 1)
+
+
+def every_reducer():
+    return {
+        **{"mean": rlm.Mean(), "rows": rlm.Mean(axis=0), "low": rlm.Min(), "high": rlm.Max()},
+        **{"sum": rlm.Sum(), "last": rlm.Last(), "stats": rlm.Stats(1), "concat": rlm.Concat()},
+        **{"quantiles": rlm.Quantiles(0.5), "rate": rlm.Rate(), "ema": rlm.Ema(0.5)},
+        **{"window": rlm.Window(3), "tail": rlm.Window(2, rlm.Concat()), "ever": rlm.Lifetime()},
+        **{"best": rlm.Lifetime(rlm.Max()), "newest": rlm.Lifetime(rlm.Last())},
+        **users_reducers(),
+    }
+
+
+def users_reducers():
+    return {
+        **{"scaled": Scaled(10), "count": Count(1), "range": Range(), "rounded": Rounded(3, 1)},
+        **{"total": Total("s"), "inside": rlm.Lifetime(Scaled(10))},
+    }
+
+
+def test_reducers():
+    # The rules of `every_reducer`, after a Metrics had used them.
+    def results(ours, theirs):
+        clock = Clock()
+        driver, worker = rlm.Metrics(ours, clock=clock), rlm.Metrics(theirs, clock=clock)
+        for value in ([1, 2], [4, 9]):
+            driver.add(dict.fromkeys(ours, value))
+            worker.add(dict.fromkeys(ours, 3))
+            driver.merge(worker.drain())
+            clock.now += 1
+            yield driver.reduce()
+
+    old = list(results(stored("reducers"), every_reducer()))
+    assert_same(old, list(results(every_reducer(), every_reducer())), tolerance=0)
+    assert (old[1]["ever"], old[1]["range"], old[1]["inside"]) == (22, 6, pytest.approx(220 / 6))
+
+
+def test_a_state_with_subclasses_of_built_in_reducers():
+    # Every key got 1 and 2 in one interval, and 4 in the next.
+    metrics = rlm.Metrics(users_reducers())
+    metrics.load_state_dict(json.loads((FIXTURES / "state_format_1_subclasses.json").read_text()))
+    metrics.add(dict.fromkeys(users_reducers(), 5))
+    wanted = {"scaled": 45.0, "count": 2, "range": 1, "rounded": 3.7, "total": 9, "inside": 30.0}
+    assert_same(metrics.reduce(), wanted)
+
+
+def test_normalizer():
+    # Both took [1, 10] and [3, NaN] before a sync, then [5, 30], and were called.
+    plain, nested = stored("normalizers")
+    assert_same(plain([3.0, 1000.0]), np.array([0.0, 5.0]))
+    assert plain.drain().count.tolist() == [1, 1]
+    nested.update({"arm": [7, 20]})
+    nested.sync()
+    assert nested.moments["arm"].mean.tolist() == [4, 20]
+    assert nested({"arm": [0.0, 0.0], "id": 7})["id"] == 7
+
+
+def test_episodes():
+    # Two steps of rewards [1, 2]. Env 0 ended on the second, and has one episode of its two left.
+    plain, terms = stored("episodes")
+    ended = plain.step([5, 5], [True, True], infos=[{}, {"t": 1, "lives": 2}])
+    assert ended == {1: {"return": 9, "length": 3, "truncated": False, "info": {"lives": 2}}}
+    assert plain.step([3, 3], [True, True]) == {0: {"return": 3, "length": 1, "truncated": False}}
+    assert plain.finished
+    with pytest.raises(ValueError, match="'terms/goal' is a number"):
+        terms.step({"goal": {"far": [1, 1]}}, [False, False])
+    ended = terms.step({"goal": [1, 1], "fuel": [NAN, -2]}, [True, True])
+    assert [(r["terms"], r["length"]) for r in ended.values()] == [
+        ({"goal": 1, "fuel": 0}, 1),
+        ({"goal": 5, "fuel": -2}, 3),
+    ]
+
+
+def test_schedules():
+    # Every(10) last saw step 12.
+    every, first, seconds = stored("schedules")
+    assert [every(19), every(20), first(1), first(2)] == [False, True, True, False]
+    with pytest.raises(ValueError, match="went back"):
+        every(3)
+    assert seconds() is False  # It waits for 1e12 seconds.
+
+
+def test_builder_console_and_communicator(capsys):
+    # The builder had one step with a loss of 1 and 3 on its towers.
+    builder, console, comm = stored("others")
+    builder.add_learn_on_batch_results({"loss": 4})
+    assert builder.finalize() == {"default_policy": {"loss": 3}}
+    console({"a": 1}, 5)
+    assert capsys.readouterr().out.startswith("step 5 of 10")
+    assert comm.allgather(1) == [1]
+
+
+def test_an_event_log_is_rewound_and_continued(tmp_path):
+    # x was 1, 2 and 3 at steps 10, 20 and 30, beside a string and an array.
+    reader = need("tensorboard.backend.event_processing.event_accumulator").EventAccumulator
+    sink = rlm.TensorBoard(shutil.copytree(FIXTURES / "events_format_1", tmp_path / "events"))
+    sink.rewind(20)
+    sink({"x": 4}, 40)
+    events = reader(str(tmp_path / "events")).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("x")] == [(10, 1), (20, 2), (40, 4)]
+
+
+def test_a_checkpoint_is_found(tmp_path):
+    (tmp_path / "model-000000000100.pt").write_text("weights")
+    assert rlm.Checkpoints(tmp_path, print, suffix=".pt").latest().read_text() == "weights"
