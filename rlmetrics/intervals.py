@@ -3,11 +3,9 @@
 import time
 from collections.abc import Callable
 
-from rlmetrics._checks import check_callable, describe, real_number, whole_number
+from rlmetrics._base.checks import check_callable, describe, real_number, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
-
-__all__ = ["Every", "EverySeconds", "contains_multiple", "count_multiples", "split_evenly"]
 
 _MODES = ("[)", "(]", "[]", "()")
 

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics import _scan, _summary
-from rlmetrics._checks import check_axis, describe, in_context, real_number, whole_number
-from rlmetrics.arrays import BLOCK, Array, as_array, as_floats
+from rlmetrics._base import scan, summary
+from rlmetrics._base.arrays import BLOCK, Array, as_array, as_floats
+from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator
-
-__all__ = ["Moments", "nanmean", "nanmoments", "standardize"]
 
 
 class Moments:
@@ -29,17 +27,17 @@ class Moments:
     __slots__ = ("_seen", "_shape", "_summary")
 
     def __init__(self) -> None:
-        self._summary = _summary.EMPTY  # With features, its fields are flat arrays.
+        self._summary = summary.EMPTY  # With features, its fields are flat arrays.
         self._seen = 0  # Values for each feature, NaN included.
         self._shape: tuple[int, ...] = ()
 
     @classmethod
-    def _from_parts(cls, summary: _summary.Summary, seen: int, shape: tuple[int, ...]) -> "Moments":
+    def _from_parts(cls, fields: summary.Summary, seen: int, shape: tuple[int, ...]) -> "Moments":
         moments = cls.__new__(cls)
-        moments._summary, moments._seen, moments._shape = summary, seen, shape
+        moments._summary, moments._seen, moments._shape = fields, seen, shape
         return moments
 
-    def _parts(self) -> tuple[_summary.Summary, int, tuple[int, ...]]:
+    def _parts(self) -> tuple[summary.Summary, int, tuple[int, ...]]:
         return self._summary, self._seen, self._shape
 
     @classmethod
@@ -50,16 +48,16 @@ class Moments:
         if axis is not None and not array.ndim:
             raise ValueError("values must have a first axis for axis=0, got a single number.")
         if axis is None or array.ndim == 1:
-            return cls._from_parts(_scan.summarise(array), array.size, ())
+            return cls._from_parts(scan.summarise(array), array.size, ())
         rows = array.reshape(len(array), math.prod(array.shape[1:]))
         # Wide rows still go 64 at a time, or the merges would cost more than the scan.
         stride = max(64, BLOCK // max(rows.shape[1], 1))
         summaries = (
-            _summary.of_columns(rows[start : start + stride])
+            summary.of_columns(rows[start : start + stride])
             for start in range(0, max(len(rows), 1), stride)
         )
-        summary = functools.reduce(_summary.merge_columns, summaries)
-        return cls._from_parts(summary, len(rows), array.shape[1:])
+        merged = functools.reduce(summary.merge_columns, summaries)
+        return cls._from_parts(merged, len(rows), array.shape[1:])
 
     def _shaped(self, field: Any) -> Any:
         return field.reshape(self._shape).copy() if self._shape else field
@@ -77,7 +75,7 @@ class Moments:
     @property
     def mean(self) -> Any:
         """The mean, or NaN with no values."""
-        return self._shaped(_summary.mean(self._summary))
+        return self._shaped(summary.mean(self._summary))
 
     @property
     def min(self) -> Any:
@@ -91,7 +89,7 @@ class Moments:
 
     def var(self, ddof: int = 0) -> Any:
         """The variance, or NaN when `count <= ddof`."""
-        return self._shaped(_summary.variance(self._summary, whole_number("ddof", ddof, minimum=0)))
+        return self._shaped(summary.variance(self._summary, whole_number("ddof", ddof, minimum=0)))
 
     def std(self, ddof: int = 0) -> Any:
         """The standard deviation, or NaN when `count <= ddof`."""
@@ -109,9 +107,9 @@ class Moments:
             raise ValueError(
                 f"Moments of shape {other._shape} cannot merge with ones of shape {self._shape}."
             )
-        merge = _summary.merge_columns if self._shape else _summary.merge
-        summary = merge(self._summary, other._summary)
-        return self._from_parts(summary, self._seen + other._seen, self._shape)
+        merge = summary.merge_columns if self._shape else summary.merge
+        merged = merge(self._summary, other._summary)
+        return self._from_parts(merged, self._seen + other._seen, self._shape)
 
     def allreduce(self, comm: Communicator | None) -> "Moments":
         """Return the moments of all ranks together. Collective: one allgather."""

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import describe
-
-__all__ = ["flatten_tree"]
+from rlmetrics._base.checks import describe
 
 Path = tuple[str | int, ...]
 

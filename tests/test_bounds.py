@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._engine import table, tape
+from rlmetrics._ledger import table, tape
 from tests.benchmarks.memory import changing_keys, measure, same_key
 from tests.engines.scenario import RULES
 from tests.support import Clock

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._engine import fold, interval, tape
+from rlmetrics._ledger import fold, interval, tape
 from tests.support import INF, NAN, Clock, assert_same, need
 
 REDUCERS = [

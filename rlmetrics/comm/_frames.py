@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics.arrays import Array
+from rlmetrics._base.arrays import Array
 
 _HEADER = 8
 # Large enough that a few hundred keys travel with their length, in one round.

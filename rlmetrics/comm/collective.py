@@ -4,10 +4,8 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rlmetrics._checks import as_list, in_context
+from rlmetrics._base.checks import as_list, in_context
 from rlmetrics.comm.protocol import Communicator, LocalComm, resolve
-
-__all__ = ["allgather_flat", "flatten_lists"]
 
 T = TypeVar("T")
 

@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import import_optional
-from rlmetrics.arrays import Array
+from rlmetrics._base.arrays import Array
+from rlmetrics._base.checks import import_optional
 from rlmetrics.comm._frames import allgather_framed
-
-__all__ = ["JaxComm"]
 
 
 class JaxComm:

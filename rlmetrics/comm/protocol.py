@@ -2,9 +2,7 @@
 
 from typing import Any, Protocol, runtime_checkable
 
-from rlmetrics._checks import describe
-
-__all__ = ["Communicator", "LocalComm"]
+from rlmetrics._base.checks import describe
 
 
 @runtime_checkable

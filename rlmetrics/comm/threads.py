@@ -4,9 +4,7 @@ import pickle
 import threading
 from typing import Any
 
-from rlmetrics._checks import real_number, whole_number
-
-__all__ = ["ThreadComm"]
+from rlmetrics._base.checks import real_number, whole_number
 
 
 class PeerLeftError(RuntimeError):

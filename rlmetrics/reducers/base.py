@@ -7,9 +7,7 @@ import re
 from collections.abc import Sequence, Set
 from typing import Any
 
-from rlmetrics.arrays import Array
-
-__all__ = ["Reducer"]
+from rlmetrics._base.arrays import Array
 
 # Steps travel as int64. The two lowest values sort before every step that a caller may give.
 EARLIER_INTERVAL = -(2**63)

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics import _summary
-from rlmetrics._checks import check_axis, whole_number
-from rlmetrics.arrays import Array, as_float, as_floats, as_python, check_row_shapes
+from rlmetrics._base import summary
+from rlmetrics._base.arrays import Array, as_float, as_floats, as_python, check_row_shapes
+from rlmetrics._base.checks import check_axis, whole_number
 from rlmetrics.reducers.base import Form, Reducer
-
-__all__ = ["Max", "Mean", "Min", "Stats", "Sum"]
 
 Total = tuple[Any, Any]  # The weighted sum and the sum of the weights: floats, or arrays of them.
 
@@ -78,7 +76,7 @@ class _Extreme(Reducer):
     def merge(self, left: Any, right: Any) -> Any:
         if left is None or right is None:
             return right if left is None else left
-        return _summary.extreme(self._pick, left, right)
+        return summary.extreme(self._pick, left, right)
 
     def result(self, partial: Any) -> Any:
         return math.nan if partial is None else partial
@@ -133,16 +131,16 @@ class Stats(Reducer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(ddof={self._ddof})"
 
-    def empty(self) -> _summary.Summary:
-        return _summary.EMPTY
+    def empty(self) -> summary.Summary:
+        return summary.EMPTY
 
-    def partial(self, values: Array, weights: Array | None) -> _summary.Summary:
-        return _summary.of_values(values, weights)
+    def partial(self, values: Array, weights: Array | None) -> summary.Summary:
+        return summary.of_values(values, weights)
 
-    def merge(self, left: _summary.Summary, right: _summary.Summary) -> _summary.Summary:
-        return _summary.merge(left, right)
+    def merge(self, left: summary.Summary, right: summary.Summary) -> summary.Summary:
+        return summary.merge(left, right)
 
-    def result(self, partial: _summary.Summary) -> dict[str, Any]:
+    def result(self, partial: summary.Summary) -> dict[str, Any]:
         count, *_, low, high = partial
-        mean, std = _summary.mean(partial), math.sqrt(_summary.variance(partial, self._ddof))
+        mean, std = summary.mean(partial), math.sqrt(summary.variance(partial, self._ddof))
         return {"mean": mean, "std": std, "min": low, "max": high, "count": count}

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlmetrics.arrays import Array, join
+from rlmetrics._base.arrays import Array, join
 from rlmetrics.reducers.base import Form, Reducer
-
-__all__ = ["Concat"]
 
 Chunks = tuple[Array, ...]
 

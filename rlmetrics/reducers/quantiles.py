@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import real_number
-from rlmetrics.arrays import Array, as_floats
+from rlmetrics._base.arrays import Array, as_floats
+from rlmetrics._base.checks import real_number
 from rlmetrics.reducers.base import Reducer
-
-__all__ = ["Quantiles"]
 
 _EXACT = 1024
 

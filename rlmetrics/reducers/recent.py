@@ -11,12 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import describe, whole_number
-from rlmetrics.arrays import Array, as_python, join
+from rlmetrics._base.arrays import Array, as_python, join
+from rlmetrics._base.checks import describe, whole_number
 from rlmetrics.reducers.base import EARLIER_INTERVAL, NO_STEP, THIS_WORKER, Reducer
 from rlmetrics.reducers.basic import Mean, Sum
-
-__all__ = ["Last", "Window"]
 
 _PAST = -1  # The worker of all values from earlier intervals.
 

@@ -5,13 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from rlmetrics._checks import real_number
-from rlmetrics.arrays import Array, as_float
+from rlmetrics._base.arrays import Array, as_float
+from rlmetrics._base.checks import real_number
 from rlmetrics.reducers.base import Reducer
 from rlmetrics.reducers.basic import Mean, Sum, Total
 from rlmetrics.reducers.recent import check_inner
-
-__all__ = ["Ema", "Lifetime", "Rate"]
 
 _MEAN, _SUM = Mean(), Sum()
 

@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rlmetrics import _files
-from rlmetrics._checks import whole_number
+from rlmetrics._base import files
+from rlmetrics._base.checks import whole_number
 from rlmetrics.sinks._rows import UnsafeLogError, read_row, warn_if_earlier
 
 LINE_ENDS = (b"\n", b"\r")
@@ -33,7 +33,7 @@ class LineLog(abc.ABC):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = _files.as_path("path", path)
+        self._path = files.as_path("path", path)
         self._lock = threading.RLock()
         self._seen: tuple[int, ...] | None = None  # The file as this sink left it.
         self._last_step: int | None = None  # The file's last step, until the first row is written.
@@ -104,7 +104,7 @@ class LineLog(abc.ABC):
             torn = dropped[-1].torn
             drop = b"".join(record.raw for record in dropped) + (self._line_end if torn else b"")
             kept = (record.raw for record in self._records() if stays(record))
-            _files.set_aside(self._path, keep=kept, drop=drop)
+            files.set_aside(self._path, keep=kept, drop=drop)
             if torn:
                 warnings.warn(
                     f"The last line of {self._path} had no line end, as if a run was killed while "

@@ -3,8 +3,8 @@
 import warnings
 from typing import Any
 
-from rlmetrics._checks import whole_number
-from rlmetrics.arrays import snapshot
+from rlmetrics._base.arrays import snapshot
+from rlmetrics._base.checks import whole_number
 from rlmetrics.trees import flatten_tree
 
 

@@ -9,11 +9,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from rlmetrics._checks import describe, whole_number
+from rlmetrics._base.checks import describe, whole_number
 from rlmetrics.moments import Moments
 from rlmetrics.sinks._rows import read_row
-
-__all__ = ["Console"]
 
 _BAR = 20
 _LONGEST_TEXT = 100

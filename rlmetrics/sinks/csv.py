@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics import _files
+from rlmetrics._base import files
 from rlmetrics.sinks._csv_syntax import format_cell, split_cells, unguard
 from rlmetrics.sinks._line_log import LINE_ENDS, LineLog, Record
-
-__all__ = ["CSV"]
 
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
 # A spreadsheet may save 1000000 as 1000000.00 or 1E+06.
@@ -38,11 +36,11 @@ class CSV(LineLog):
         columns = self._columns + new
         line = self._line([values.pop(name, None) for name in columns])
         if not self._columns:
-            _files.append(self._path, self._line(columns) + line)
+            files.append(self._path, self._line(columns) + line)
         elif not new:
-            _files.append(self._path, line)
+            files.append(self._path, line)
         elif self._path.is_file():
-            _files.rewrite(self._path, itertools.chain(self._widened(new), [line]))
+            files.rewrite(self._path, itertools.chain(self._widened(new), [line]))
         else:
             raise self._refusal(f"it is not a regular file, so it cannot get the column {new[0]!r}")
         self._columns = columns

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics import _files
-from rlmetrics._checks import whole_number
+from rlmetrics._base import files
+from rlmetrics._base.checks import whole_number
 from rlmetrics.sinks._line_log import LINE_ENDS, LineLog, Record
-
-__all__ = ["JSONL"]
 
 
 class JSONL(LineLog):
@@ -23,7 +21,7 @@ class JSONL(LineLog):
 
     def _write(self, row: dict[str, Any], step: int) -> None:
         values = {"step": step, **{name: _strict(value) for name, value in row.items()}}
-        _files.append(self._path, self._encode(json.dumps(values, allow_nan=False)))
+        files.append(self._path, self._encode(json.dumps(values, allow_nan=False)))
 
     def _parse(self, lines: Iterator[tuple[int, bytes]]) -> Iterator[Record]:
         has_rows = False

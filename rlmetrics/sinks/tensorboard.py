@@ -11,12 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics import _files
-from rlmetrics._checks import import_optional, whole_number
-from rlmetrics.arrays import Array, as_float, as_floats
+from rlmetrics._base import files
+from rlmetrics._base.arrays import Array, as_float, as_floats
+from rlmetrics._base.checks import import_optional, whole_number
 from rlmetrics.sinks._rows import read_row, warn_if_earlier
-
-__all__ = ["TensorBoard"]
 
 _OWN_FILE = re.compile(r"events\.out\.tfevents\.[0-9]{10}\.[0-9]{9}\.[0-9]+\.rlmetrics")
 _BINS = 30
@@ -31,7 +29,7 @@ class TensorBoard:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = _files.as_path("folder", folder)
+        self._folder = files.as_path("folder", folder)
         events = import_optional("tensorboard.compat.proto.event_pb2", extra="tensorboard")
         records = import_optional("tensorboard.summary.writer.record_writer", extra="tensorboard")
         self._event, self._checksum = events.Event, records.masked_crc32c
@@ -51,7 +49,7 @@ class TensorBoard:
         with self._lock:
             if self._file is None or not self._file.exists():
                 self._file = self._start_file(step)
-            _files.append(self._file, self._record(event))
+            files.append(self._file, self._record(event))
 
     def _start_file(self, step: int) -> Path:
         everyones = sorted(self._folder.glob("*tfevents*"))
@@ -70,7 +68,7 @@ class TensorBoard:
         seconds, nanoseconds = divmod(max([time.time_ns(), *taken]), 10**9)
         name = f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}.{os.getpid()}.rlmetrics"
         try:
-            _files.append(self._folder / name, b"".join(map(self._record, events)))
+            files.append(self._folder / name, b"".join(map(self._record, events)))
         except OSError:
             (self._folder / name).unlink(missing_ok=True)
             raise
@@ -87,7 +85,7 @@ class TensorBoard:
                     stays = event and (event.file_version or event.step <= step)
                     (keep if stays else drop).append(raw)
                 if drop:
-                    _files.set_aside(file, keep=keep, drop=b"".join(drop))
+                    files.set_aside(file, keep=keep, drop=b"".join(drop))
             self._file, self._rewound_to = None, step
 
     def close(self) -> None:

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import describe
-from rlmetrics._codec import decode, encode
-from rlmetrics.arrays import Array
+from rlmetrics._base.arrays import Array
+from rlmetrics._base.checks import describe
+from rlmetrics._base.codec import decode, encode
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.reducers.base import Reducer
-
-__all__ = ["check_communicator", "check_reducer"]
 
 
 def check_communicator(comm: Communicator) -> None:

@@ -4,10 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from rlmetrics._checks import check_callable
+from rlmetrics._base.checks import check_callable
 from rlmetrics.comm.threads import PeerLeftError, ThreadComm
-
-__all__ = ["run_ranks"]
 
 T = TypeVar("T")
 

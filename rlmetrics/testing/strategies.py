@@ -4,12 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlmetrics._checks import import_optional
+from rlmetrics._base.checks import import_optional
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
-
-__all__ = ["metric_trees", "shards"]
 
 _NUMBER_KEYS = ("loss", "reward", "success", "min_q", "max_q", "len_max", 0)
 _TEXT_KEYS = ("phase",)

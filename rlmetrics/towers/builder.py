@@ -4,12 +4,10 @@ import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from rlmetrics._checks import describe, in_context, whole_number
+from rlmetrics._base.checks import describe, in_context, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
-from rlmetrics.towers.structure import copy_tree, fit, reduce_trees
-
-__all__ = ["DEFAULT_POLICY_ID", "LEARNER_INFO", "LEARNER_STATS_KEY", "LearnerInfoBuilder"]
+from rlmetrics.towers._structure import copy_tree, fit, reduce_trees
 
 LEARNER_INFO = "learner"
 LEARNER_STATS_KEY = "learner_stats"

@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import describe, in_context
-from rlmetrics._engine.leaf import summarise
-from rlmetrics.arrays import as_array, as_rows, join, snapshot
+from rlmetrics._base.arrays import as_array, as_rows, join, snapshot
+from rlmetrics._base.checks import describe, in_context
+from rlmetrics._ledger.leaf import summarise
 from rlmetrics.reducers.base import NO_STEP, Reducer
 from rlmetrics.reducers.basic import Max, Mean, Min
 from rlmetrics.trees import name_of
-
-__all__ = ["all_tower_reduce"]
 
 TD_ERROR = ("td_error",)
 

@@ -3,18 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlmetrics._checks import as_list, in_context
-from rlmetrics._engine.interval import Interval
-from rlmetrics._engine.partial import Partial
-from rlmetrics._engine.pooling import pool
-from rlmetrics._engine.table import Table
+from rlmetrics._base.checks import as_list, in_context
+from rlmetrics._ledger.interval import Interval
+from rlmetrics._ledger.partial import Partial
+from rlmetrics._ledger.pooling import pool
+from rlmetrics._ledger.rules import Rules
+from rlmetrics._ledger.table import Table
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.reducers.base import Reducer
 from rlmetrics.reducers.concat import Concat
-from rlmetrics.rules import Rules
-
-__all__ = ["reduce_towers"]
 
 _TOWER_DEFAULTS = {"td_error": Concat()}
 

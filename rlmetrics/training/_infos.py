@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import describe
-from rlmetrics.arrays import Array, snapshot
+from rlmetrics._base.arrays import Array, snapshot
+from rlmetrics._base.checks import describe
 from rlmetrics.trees import Path, check_depth, name_of
 
 

@@ -10,12 +10,10 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rlmetrics._checks import check_callable, describe, whole_number
-from rlmetrics._files import as_path, move_into_place
+from rlmetrics._base.checks import check_callable, describe, whole_number
+from rlmetrics._base.files import as_path, move_into_place
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.training._process import warn_if_one_of_several
-
-__all__ = ["Checkpoints"]
 
 _DIGITS = 12
 

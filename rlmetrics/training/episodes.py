@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import as_list, describe, whole_number
-from rlmetrics._engine.outline import NUMBER, Claims, Outline
-from rlmetrics.arrays import Array, as_array, as_floats
+from rlmetrics._base.arrays import Array, as_array, as_floats
+from rlmetrics._base.checks import as_list, describe, whole_number
+from rlmetrics._ledger.outline import NUMBER, Claims, Outline
+from rlmetrics._ledger.rules import compile_pattern
 from rlmetrics.intervals import split_evenly
-from rlmetrics.rules import compile_pattern
 from rlmetrics.training._infos import (
     check_infos,
     check_terms_are_final,
@@ -18,8 +18,6 @@ from rlmetrics.training._infos import (
     scalars,
 )
 from rlmetrics.trees import Path, check_depth, children, leaves, name_of, nest
-
-__all__ = ["Episodes"]
 
 _MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = dict(zip(("NextStep", "SameStep", "Disabled"), _MODES))

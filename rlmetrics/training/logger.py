@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlmetrics import _state
-from rlmetrics._checks import as_list, check_callable, describe, whole_number
+from rlmetrics._base import states
+from rlmetrics._base.checks import as_list, check_callable, describe, whole_number
+from rlmetrics._ledger.feed import Box
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._rows import plain_row
 from rlmetrics.training._outbox import ROW_LIMIT, Outbox, Sink
 from rlmetrics.training._process import peak_memory, warn_if_one_of_several
-
-__all__ = ["Logger"]
 
 _NO_ROW = -1
 
@@ -39,9 +38,10 @@ class Logger:
             check_callable(f"sinks[{index}]", sink)
             if isinstance(sink, type):
                 raise TypeError(f"sinks[{index}] is a class. Write {sink.__name__}(...).")
-        if not metrics._has_comm:
+        self._metrics, self._feed = metrics, metrics._feed()
+        if not self._feed.has_comm:
             warn_if_one_of_several("Metrics")
-        self._metrics, self._comm, self._clock = metrics, metrics._comm, metrics._clock
+        self._comm, self._clock = self._feed.comm, self._feed.clock
         self._outboxes = [Outbox(sink) for sink in sinks]
         self._lock = threading.RLock()
         self._closed = False
@@ -64,7 +64,9 @@ class Logger:
 
         with self._lock:
             now = self._clock()
-            row, largest = self._metrics._reduce("Logger.log", note, self._build_row)
+            box = Box[tuple[dict[str, Any], int]](({}, 0))
+            self._feed.reduce("Logger.log", note, self._build_row, box)
+            row, largest = box.value
             self._iteration, self._logged_step, self._since = self._iteration + 1, largest, now
             self._deliver(row, largest)
         return plain_row(row)
@@ -73,7 +75,7 @@ class Logger:
         self, results: dict[Any, Any], nans: dict[str, int], notes: list[Any]
     ) -> tuple[dict[str, Any], int]:
         steps, elapsed, intervals, peaks, histories = zip(*notes)
-        _state.check_same_history("Logger", histories)
+        states.check_same_history("Logger", histories)
         taken, interval = max(steps) - self._logged_step, max(intervals)
         extras = {
             "iteration": self._iteration,
@@ -152,11 +154,11 @@ class Logger:
                 "interval": float(now - self._since),
                 "metrics": self._metrics.state_dict(),
             }
-        return _state.seal("Logger", self._comm, shared=shared, local=[], extra=extra)
+        return states.seal("Logger", self._comm, shared=shared, local=[], extra=extra)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a saved state. Before the next row, the sinks rewind to where it was saved."""
-        _state.check("Logger", state)
+        states.check("Logger", state)
         shared, extra = state["shared"], state["extra"]
         with self._lock:
             self._metrics.load_state_dict(extra["metrics"])

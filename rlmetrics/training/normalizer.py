@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics import _state
-from rlmetrics._checks import describe, real_number, whole_number
-from rlmetrics._codec import decode, encode
-from rlmetrics.arrays import Array, as_array, as_floats
+from rlmetrics._base import states
+from rlmetrics._base.arrays import Array, as_array, as_floats
+from rlmetrics._base.checks import describe, real_number, whole_number
+from rlmetrics._base.codec import decode, encode
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
 from rlmetrics.trees import Path, leaves, name_of, nest
-
-__all__ = ["Normalizer"]
 
 Shape = tuple[int, ...]
 ByPath = dict[Path, Moments]  # A plain observation has the one path ().
@@ -127,7 +125,7 @@ class Normalizer:
                     f"The Normalizer has shape {_nested(shapes[0])} on rank 0 "
                     f"but {_nested(other)} on rank {rank}."
                 )
-        _state.check_same_history("Normalizer", histories)
+        states.check_same_history("Normalizer", histories)
         self._set(shared=_merge(self._shared, *news), new=self._blank)
         self._loaded = False
 
@@ -159,7 +157,7 @@ class Normalizer:
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in JSON types only. Right after `sync`, any rank's serves all."""
         local = self._new if any(moments._seen for moments in self._new.values()) else {}
-        return _state.seal(
+        return states.seal(
             "Normalizer", self._comm, shared=_save(self._shared), local=_save(local), extra={}
         )
 
@@ -168,16 +166,16 @@ class Normalizer:
 
         What the saving rank had not yet shared is restored on that rank number alone.
         """
-        _state.check("Normalizer", state)
+        states.check("Normalizer", state)
         shared, local = _load(state["shared"]), _load(state["local"])
         shapes = {path: moments._shape for path, moments in shared.items()}
         if shapes != self._shapes:
             raise ValueError(
                 f"This state is for shape {_nested(shapes)}, not for {_nested(self._shapes)}."
             )
-        _state.warn_if_inexact(state, self._comm, "sync")
+        states.warn_if_inexact(state, self._comm, "sync")
         self._set(
-            shared=shared, new=local if local and _state.owns(state, self._comm) else self._blank
+            shared=shared, new=local if local and states.owns(state, self._comm) else self._blank
         )
         self._loaded = True
 

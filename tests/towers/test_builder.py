@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import metric_trees, run_ranks
-from rlmetrics.towers import structure
+from rlmetrics.towers import _structure as structure
 from tests.support import INF, NAN, assert_same, need, shared_error
 
 Pair = collections.namedtuple("Pair", "min_a b")

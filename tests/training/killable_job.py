@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 import rlmetrics as rlm
-from rlmetrics import _files
+from rlmetrics._base import files
 
 folder, comm = Path(sys.argv[1]), MPI.COMM_WORLD
 kill, kill_step = (sys.argv[2], int(sys.argv[3])) if len(sys.argv) > 2 else (None, None)
@@ -22,7 +22,7 @@ def die_if(point):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def append_in_halves(path, data, append=_files.append):
+def append_in_halves(path, data, append=files.append):
     append(path, data[: len(data) // 2])
     die_if(f"mid{path.suffix}")
     append(path, data[len(data) // 2 :])
@@ -35,10 +35,10 @@ def replace(source, target, replace=os.replace):
 
 def write(path):
     states = {"step": step, "logger": logger.state_dict(), "normalizer": normalizer.state_dict()}
-    _files.append(path, json.dumps(states).encode())
+    files.append(path, json.dumps(states).encode())
 
 
-_files.append, os.replace = append_in_halves, replace
+files.append, os.replace = append_in_halves, replace
 rules = {
     "return": rlm.Window(7),
     "steps": rlm.Lifetime(),

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._engine.table import Cell, Table
-from rlmetrics._engine.tape import Tape
-from rlmetrics.arrays import WHOLE_TYPES, Array, floats_of, from_numbers, widen
+from rlmetrics._base.arrays import WHOLE_TYPES, Array, floats_of, from_numbers, widen
+from rlmetrics._ledger.table import Cell, Table
+from rlmetrics._ledger.tape import Tape
 from rlmetrics.reducers.base import NO_STEP
 from rlmetrics.reducers.basic import Mean
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import describe
+from rlmetrics._base.checks import describe
 from rlmetrics.moments import Moments
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._checks import in_context, whole_number
-from rlmetrics.arrays import Array, as_array, as_floats, as_rows, present_blocks
+from rlmetrics._base.arrays import Array, as_array, as_floats, as_rows, present_blocks
+from rlmetrics._base.checks import in_context, whole_number
 from rlmetrics.reducers.base import NO_STEP, Form, Reducer, merge_all
 
 Weight = float | Array | None

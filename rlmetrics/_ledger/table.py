@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rlmetrics._checks import in_context
-from rlmetrics._engine.outline import NOTHING, TEXT, Claims, Outline
-from rlmetrics._engine.partial import Partial, columns, freeze
-from rlmetrics.arrays import as_python
+from rlmetrics._base.arrays import as_python
+from rlmetrics._base.checks import in_context
+from rlmetrics._ledger.outline import NOTHING, TEXT, Claims, Outline
+from rlmetrics._ledger.partial import Partial, columns, freeze
+from rlmetrics._ledger.rules import Rules
 from rlmetrics.reducers.base import THIS_WORKER, Form, Reducer, merge_all
 from rlmetrics.reducers.recent import Last
-from rlmetrics.rules import Rules
 from rlmetrics.trees import Path, nest
 
 LAST_TEXT = Last()

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rlmetrics._engine.outline import NUMBER
-from rlmetrics._engine.partial import Partial
-from rlmetrics._engine.table import Table
-from rlmetrics.rules import Labels, label_for
+from rlmetrics._ledger.outline import NUMBER
+from rlmetrics._ledger.partial import Partial
+from rlmetrics._ledger.rules import Labels, label_for
+from rlmetrics._ledger.table import Table
 from rlmetrics.trees import name_of
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics.arrays import NUMBER_TYPES
+from rlmetrics._base.arrays import NUMBER_TYPES
 
 Reader = Callable[[Iterable[Any]], Iterable[Any]]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics.arrays import NUMBER_TYPES, WHOLE_TYPES, Array, floats_of
+from rlmetrics._base.arrays import NUMBER_TYPES, WHOLE_TYPES, Array, floats_of
 from rlmetrics.reducers.basic import Max, Min
 from rlmetrics.towers.leaf import extreme_for
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from rlmetrics._checks import describe
+from rlmetrics._base.checks import describe
 
 
 def as_path(name: str, value: Any) -> Path:

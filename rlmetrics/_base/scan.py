@@ -8,26 +8,26 @@ import math
 
 import numpy as np
 
-from rlmetrics import _summary
-from rlmetrics.arrays import BLOCK, Array, as_floats, present_blocks
+from rlmetrics._base import summary
+from rlmetrics._base.arrays import BLOCK, Array, as_floats, present_blocks
 
 
-def summarise(array: Array) -> _summary.Summary:
+def summarise(array: Array) -> summary.Summary:
     """Summarise all values of `array`, skipping NaN."""
-    flat, total = array.reshape(-1), _summary.EMPTY
+    flat, total = array.reshape(-1), summary.EMPTY
     scratch = np.empty(min(len(flat), BLOCK))
     for start in range(0, len(flat), BLOCK):
-        block, summary = flat[start : start + BLOCK], None
+        block, part = flat[start : start + BLOCK], None
         if total[0] and block.dtype.kind == "f":
-            summary = _near(total[2], as_floats(block), scratch[: len(block)])
-        if summary is None:
+            part = _near(total[2], as_floats(block), scratch[: len(block)])
+        if part is None:
             ((values, _, _),) = present_blocks(block)
-            summary = _summary.of_values(values)
-        total = _summary.merge(total, summary)
+            part = summary.of_values(values)
+        total = summary.merge(total, part)
     return total
 
 
-def _near(centre: float, block: Array, deviations: Array) -> _summary.Summary | None:
+def _near(centre: float, block: Array, deviations: Array) -> summary.Summary | None:
     with np.errstate(all="ignore"):
         np.subtract(block, centre, out=deviations)
         (holes,) = np.isnan(block).nonzero()

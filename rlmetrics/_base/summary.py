@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics.arrays import Array, as_float, as_floats, as_python
+from rlmetrics._base.arrays import Array, as_float, as_floats, as_python
 
 Summary = tuple[Any, ...]
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlmetrics._checks import describe
+from rlmetrics._base.checks import describe
 from rlmetrics.comm.protocol import Communicator
 
 FORMAT = 1

@@ -1,14 +1,12 @@
-"""Choose each key's reducer by the first pattern that matches its name. Internal."""
+"""Choose each key's reducer by the first pattern that matches its name."""
 
 import functools
 import re
 from collections.abc import Mapping, Sequence
 
-from rlmetrics._checks import describe
+from rlmetrics._base.checks import describe
 from rlmetrics.reducers.base import Reducer
 from rlmetrics.reducers.basic import Max, Mean, Min
-
-__all__: list[str] = []
 
 # Each pattern with the repr of its reducer: what one rank tells another about its rules.
 Labels = tuple[tuple[str, str], ...]

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics.arrays import floats_of
+from rlmetrics._base.arrays import floats_of
+from rlmetrics._ledger.rules import Labels
 from rlmetrics.reducers.base import THIS_WORKER, Form, Reducer
 from rlmetrics.reducers.basic import Mean
-from rlmetrics.rules import Labels
 from rlmetrics.trees import Path
 
 Entry = tuple[Path, str, Reducer, Any]  # A key's path, kind, reducer and partial.

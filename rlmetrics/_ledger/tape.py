@@ -8,9 +8,9 @@ import contextlib
 import struct
 from typing import Any
 
-from rlmetrics._engine.readers import Reader, few_numbers, reader_for, reader_for_dicts
-from rlmetrics._engine.table import Cell
-from rlmetrics.arrays import NUMBER_TYPES
+from rlmetrics._base.arrays import NUMBER_TYPES
+from rlmetrics._ledger.readers import Reader, few_numbers, reader_for, reader_for_dicts
+from rlmetrics._ledger.table import Cell
 from rlmetrics.reducers.base import NO_STEP, Form, Reducer
 from rlmetrics.trees import Path
 

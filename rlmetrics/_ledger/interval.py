@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlmetrics._checks import in_context
-from rlmetrics._engine.fold import fold
-from rlmetrics._engine.leaf import Weight, check_step, check_weight, summarise
-from rlmetrics._engine.outline import NOTHING, NUMBER, TEXT, Claims
-from rlmetrics._engine.readers import few_numbers
-from rlmetrics._engine.table import LAST_TEXT, Cell, Table
-from rlmetrics._engine.tape import Rest, Tape, can_tape
-from rlmetrics.arrays import as_array, snapshot
+from rlmetrics._base.arrays import as_array, snapshot
+from rlmetrics._base.checks import in_context
+from rlmetrics._ledger.fold import fold
+from rlmetrics._ledger.leaf import Weight, check_step, check_weight, summarise
+from rlmetrics._ledger.outline import NOTHING, NUMBER, TEXT, Claims
+from rlmetrics._ledger.readers import few_numbers
+from rlmetrics._ledger.rules import Rules
+from rlmetrics._ledger.table import LAST_TEXT, Cell, Table
+from rlmetrics._ledger.tape import Rest, Tape, can_tape
 from rlmetrics.reducers.base import NO_STEP
-from rlmetrics.rules import Rules
 from rlmetrics.trees import Path, collect, leaves
 
 Update = tuple[Cell, Any]

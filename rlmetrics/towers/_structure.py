@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tree
 
-from rlmetrics._checks import in_context
-from rlmetrics.arrays import NUMBER_TYPES, as_rows, join, snapshot
-from rlmetrics.towers.columns import reduce_numbers
+from rlmetrics._base.arrays import NUMBER_TYPES, as_rows, join, snapshot
+from rlmetrics._base.checks import in_context
+from rlmetrics.towers._columns import reduce_numbers
 from rlmetrics.towers.leaf import TD_ERROR, reduce_leaf
 from rlmetrics.trees import check_depth, name_of
 

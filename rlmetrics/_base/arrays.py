@@ -1,4 +1,4 @@
-"""Read anything array-like as a numpy array of real numbers. Internal.
+"""Read anything array-like as a numpy array of real numbers.
 
 An array here has a bool, integer or float dtype, or holds Python ints too large for int64.
 """
@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from rlmetrics._checks import describe
-
-__all__: list[str] = []
+from rlmetrics._base.checks import describe
 
 Array = npt.NDArray[Any]
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from rlmetrics._checks import in_context
-from rlmetrics._codec import decode, encode
-from rlmetrics._engine.outline import NOTHING, NUMBER, TEXT
-from rlmetrics._engine.partial import Partial, freeze
-from rlmetrics._engine.table import Cell, Table
-from rlmetrics.rules import Rules
+from rlmetrics._base.checks import in_context
+from rlmetrics._base.codec import decode, encode
+from rlmetrics._ledger.outline import NOTHING, NUMBER, TEXT
+from rlmetrics._ledger.partial import Partial, freeze
+from rlmetrics._ledger.rules import Rules
+from rlmetrics._ledger.table import Cell, Table
 from rlmetrics.trees import name_of
 
 _KINDS = {"None": NOTHING, "text": TEXT}  # Any other label is the repr of a reducer.
