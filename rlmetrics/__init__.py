@@ -3,6 +3,7 @@
 The names in `__all__`, here and in `rlmetrics.testing`, are the public API. Submodules are not.
 """
 
+from rlmetrics._ledger.partial import Partial
 from rlmetrics.comm.collective import allgather_flat, flatten_lists
 from rlmetrics.comm.jax import JaxComm
 from rlmetrics.comm.protocol import Communicator, LocalComm
@@ -41,6 +42,8 @@ from rlmetrics.training.logger import Logger
 from rlmetrics.training.normalizer import Normalizer
 from rlmetrics.trees import flatten_tree
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CSV",
     "DEFAULT_POLICY_ID",
@@ -67,6 +70,7 @@ __all__ = [
     "Min",
     "Moments",
     "Normalizer",
+    "Partial",
     "Quantiles",
     "Rate",
     "Reducer",
@@ -76,6 +80,7 @@ __all__ = [
     "ThreadComm",
     "TorchComm",
     "Window",
+    "__version__",
     "all_tower_reduce",
     "allgather_flat",
     "contains_multiple",

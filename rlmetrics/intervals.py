@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Callable
+from typing import Literal, SupportsInt, get_args
 
 from rlmetrics._base.checks import check_callable, describe, real_number, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 
-_MODES = ("[)", "(]", "[]", "()")
+Mode = Literal["[)", "(]", "[]", "()"]
+_MODES = get_args(Mode)
 
 
-def count_multiples(start: float, stop: float, modulus: float, mode: str = "[)") -> int:
+def count_multiples(
+    start: SupportsInt, stop: SupportsInt, modulus: SupportsInt, mode: Mode = "[)"
+) -> int:
     """Count the multiples of `modulus` from `start` to `stop`. `mode` says which ends count.
 
     >>> count_multiples(0, 20, 10), count_multiples(0, 20, 10, "[]")
@@ -26,7 +30,9 @@ def count_multiples(start: float, stop: float, modulus: float, mode: str = "[)")
     return max(0, last // modulus - (first - 1) // modulus)
 
 
-def contains_multiple(start: float, stop: float, modulus: float, mode: str = "[)") -> bool:
+def contains_multiple(
+    start: SupportsInt, stop: SupportsInt, modulus: SupportsInt, mode: Mode = "[)"
+) -> bool:
     """Tell whether `count_multiples` is above 0.
 
     >>> contains_multiple(8, 12, 10)
@@ -35,7 +41,7 @@ def contains_multiple(start: float, stop: float, modulus: float, mode: str = "[)
     return count_multiples(start, stop, modulus, mode) > 0
 
 
-def split_evenly(total: float, parts: float) -> list[int]:
+def split_evenly(total: SupportsInt, parts: SupportsInt) -> list[int]:
     """Share `total` among `parts` counts, as equally as can be, with the larger ones in front.
 
     >>> split_evenly(10, 4)
@@ -59,9 +65,9 @@ class Every:
 
     def __init__(
         self,
-        steps: float,
+        steps: SupportsInt,
         *,
-        start: float = 0,
+        start: SupportsInt = 0,
         first: bool = False,
         comm: Communicator | None = None,
     ) -> None:
@@ -71,7 +77,7 @@ class Every:
         self._first = bool(first)
         self._comm = resolve(comm)
 
-    def __call__(self, step: float) -> bool:
+    def __call__(self, step: SupportsInt) -> bool:
         """Tell whether to fire at `step`. With `comm`, collective: one allgather."""
 
         def prepare() -> tuple[int, int, bool]:

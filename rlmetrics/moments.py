@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from rlmetrics._base import scan, summary
-from rlmetrics._base.arrays import BLOCK, Array, as_array, as_floats
+from rlmetrics._base.arrays import BLOCK, Array, Values, as_array, as_floats
 from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator
@@ -32,16 +32,16 @@ class Moments:
         self._shape: tuple[int, ...] = ()
 
     @classmethod
-    def _from_parts(cls, fields: summary.Summary, seen: int, shape: tuple[int, ...]) -> "Moments":
+    def _from_parts(cls, fields: tuple[Any, ...], seen: int, shape: tuple[int, ...]) -> "Moments":
         moments = cls.__new__(cls)
-        moments._summary, moments._seen, moments._shape = fields, seen, shape
+        moments._summary, moments._seen, moments._shape = summary.Summary(*fields), seen, shape
         return moments
 
-    def _parts(self) -> tuple[summary.Summary, int, tuple[int, ...]]:
-        return self._summary, self._seen, self._shape
+    def _parts(self) -> tuple[tuple[Any, ...], int, tuple[int, ...]]:
+        return tuple(self._summary), self._seen, self._shape
 
     @classmethod
-    def of(cls, values: Any, *, axis: int | None = None) -> "Moments":
+    def of(cls, values: Values, *, axis: Literal[0] | None = None) -> "Moments":
         """Summarise all of `values`, or with `axis=0` each feature of a batch of rows."""
         check_axis(axis)
         array = as_array("values", values)
@@ -65,12 +65,12 @@ class Moments:
     @property
     def count(self) -> Any:
         """How many values there were, NaN aside."""
-        return self._shaped(self._summary[0])
+        return self._shaped(self._summary.size)
 
     @property
     def nans(self) -> Any:
         """How many NaN were skipped."""
-        return self._shaped(self._seen - self._summary[0])
+        return self._shaped(self._seen - self._summary.size)
 
     @property
     def mean(self) -> Any:
@@ -80,12 +80,12 @@ class Moments:
     @property
     def min(self) -> Any:
         """The smallest value, or NaN with none."""
-        return self._shaped(self._summary[5])
+        return self._shaped(self._summary.low)
 
     @property
     def max(self) -> Any:
         """The largest value, or NaN with none."""
-        return self._shaped(self._summary[6])
+        return self._shaped(self._summary.high)
 
     def var(self, ddof: int = 0) -> Any:
         """The variance, or NaN when `count <= ddof`."""
@@ -152,7 +152,7 @@ class NanMoments(NamedTuple):
     std: float
 
 
-def nanmean(values: Any, comm: Communicator | None = None) -> float:
+def nanmean(values: Values, comm: Communicator | None = None) -> float:
     """Return the mean of all ranks' values, skipping NaN. Collective: one allgather.
 
     >>> nanmean([1, float("nan"), 4])
@@ -161,7 +161,7 @@ def nanmean(values: Any, comm: Communicator | None = None) -> float:
     return float(_pooled(comm, "nanmean", lambda: values).mean)
 
 
-def nanmoments(values: Any, comm: Communicator | None = None, *, ddof: int = 1) -> NanMoments:
+def nanmoments(values: Values, comm: Communicator | None = None, *, ddof: int = 1) -> NanMoments:
     """Return `(n, mean, std)` of all ranks' values, skipping NaN. Collective: one allgather.
 
     >>> n, mean, std = nanmoments([1, 2, 3])
@@ -178,7 +178,7 @@ def nanmoments(values: Any, comm: Communicator | None = None, *, ddof: int = 1) 
 
 
 def standardize(
-    values: Any, comm: Communicator | None = None, *, center: bool = True, eps: float = 1e-8
+    values: Values, comm: Communicator | None = None, *, center: bool = True, eps: float = 1e-8
 ) -> Array:
     """Return `(values - mean) / max(std, eps)` in float64, by the moments of all ranks' values.
 

@@ -9,6 +9,8 @@ from rlmetrics._base.checks import describe
 
 Path = tuple[str | int, ...]
 
+Tree = Mapping[Any, Any] | tuple[Any, ...]
+
 MAX_DEPTH = 64
 
 
@@ -68,20 +70,25 @@ def leaves(tree: Any) -> list[tuple[Path, Any]]:
     return found
 
 
+def put(tree: dict[Any, Any], path: Path, value: Any) -> None:
+    """Put `value` into nested dicts. Anything else takes the place of a None."""
+    for key in path[:-1]:
+        if tree.get(key) is None:
+            tree[key] = {}
+        tree = tree[key]
+    if tree.get(path[-1]) is None:
+        tree[path[-1]] = value
+
+
 def nest(items: Iterable[tuple[Path, Any]]) -> dict[Any, Any]:
-    """Build nested dicts from paths and values. A branch takes the place of a None."""
+    """Build nested dicts from paths and values."""
     tree: dict[Any, Any] = {}
     for path, value in items:
-        branch = tree
-        for key in path[:-1]:
-            if branch.get(key) is None:
-                branch[key] = {}
-            branch = branch[key]
-        branch.setdefault(path[-1], value)
+        put(tree, path, value)
     return tree
 
 
-def flatten_tree(tree: Any, sep: str = "/") -> dict[str, Any]:
+def flatten_tree(tree: Tree, sep: str = "/") -> dict[str, Any]:
     """Return `{name: leaf}`, where a name is the leaf's path joined by `sep`.
 
     The leaves are the objects that were given. Two paths with one name are a `ValueError`.

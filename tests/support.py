@@ -63,21 +63,30 @@ class Seat:
         raise ConnectionError("the link is down")
 
 
-def assert_same(got, wanted, tolerance=1e-9, where="result"):
-    """Compare nested results, key order aside. NaN equals NaN."""
+def kind_of(value):
+    """Numpy's scalars count as the Python numbers that they stand for."""
+    if isinstance(value, np.ndarray):
+        return "array of " + ("floats" if value.dtype.kind == "f" else "whole numbers")
+    return type(value.item() if isinstance(value, np.generic) else value)
+
+
+def assert_same(got, wanted, tolerance=1e-9, where="result", floor=1e-13):
+    """Compare nested results, key order aside. NaN equals NaN, and 2 is neither 2.0 nor an array.
+
+    Floats may differ by the share `tolerance`, or near 0, where digits cancel, by `floor`.
+    """
+    assert kind_of(got) == kind_of(wanted), f"{where}: {got!r} is not {wanted!r}"
     if isinstance(wanted, dict):
-        assert type(got) is dict, where
         assert got.keys() == wanted.keys(), where
         for key in wanted:
-            assert_same(got[key], wanted[key], tolerance, f"{where}/{key}")
+            assert_same(got[key], wanted[key], tolerance, f"{where}/{key}", floor)
     elif isinstance(wanted, list | tuple):
-        assert type(got) is type(wanted), where
-        assert_same(dict(enumerate(got)), dict(enumerate(wanted)), tolerance, where)
-    elif wanted is None or isinstance(wanted, str | int):
-        assert got == wanted, where
-    else:
+        assert_same(dict(enumerate(got)), dict(enumerate(wanted)), tolerance, where, floor)
+    elif kind_of(wanted) in (float, "array of floats"):
         assert np.shape(got) == np.shape(wanted), where
-        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, err_msg=where)
+        np.testing.assert_allclose(got, wanted, tolerance, tolerance and floor, err_msg=where)
+    else:
+        assert np.array_equal(got, wanted), f"{where}: {got!r} is not {wanted!r}"
 
 
 def through_json(state):

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._ledger import table, tape
+from rlmetrics._ledger import book, ledger
 from tests.benchmarks.memory import changing_keys, measure, same_key
 from tests.engines.scenario import RULES
 from tests.support import Clock
@@ -16,7 +16,7 @@ from tests.support import Clock
 @pytest.mark.parametrize("name", [name for name in RULES if name != "quantiles"])
 def test_only_concat_grows(name, calls):
     adds = 400 if name in ("concat", "rows") else 2000
-    with mock.patch.object(tape, "_BLOCK", 1000):
+    with mock.patch.object(book, "_BLOCK", 8000):
         few, many = (measure(RULES[name], calls, count) for count in (adds, 10 * adds))
     if name == "concat":
         assert many[1] > 3 * few[1]
@@ -39,10 +39,10 @@ def test_a_new_worker_for_every_task_leaves_the_driver_flat():
             worker.add({"window": task, "rate": 1})
             clock.now += 5 if task == 0 else 0
             driver.merge(worker.drain())
-        held = len(pickle.dumps([driver._interval.table()._spans, driver.state_dict()]))
+        held = len(pickle.dumps([driver._book.ledger.spans, driver.state_dict()]))
         assert driver.reduce() == {"window": tasks - 3, "rate": tasks / 5}
         return held
 
     clock, rules = Clock(), {"window": RULES["window"], "rate": RULES["rate"]}
-    with mock.patch.object(table, "_MOST_SPANS", 4):
+    with mock.patch.object(ledger, "_MOST_SPANS", 4):
         assert bytes_held(1000) < 1.3 * bytes_held(100)

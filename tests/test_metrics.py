@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import copy
 import pickle
 import threading
@@ -33,11 +35,14 @@ def pooled_by_numpy(trees, key=None):
         keys = dict.fromkeys(key for tree in given for key in tree)
         results = {key: pooled_by_numpy([tree.get(key) for tree in given], key) for key in keys}
         return {key: result for key, result in results.items() if result != {}}
+    arrays = [array[array == array] for array in map(np.ravel, given)]
+    kinds = {array.dtype.kind for array in arrays if array.size}
+    exact = key in ("min_q", "max_q", "len_max") and kinds and "f" not in kinds
     values = np.concatenate([np.ravel(leaf).astype(float) for leaf in [*given, NAN]])
     oracle = {"min_q": np.nanmin, "max_q": np.nanmax, "len_max": np.nanmax}.get(key, np.nanmean)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return float(oracle(values))
+        return (int if exact else float)(oracle(values))
 
 
 @given(st.lists(metric_trees(), max_size=8), st.data())
@@ -112,7 +117,7 @@ def test_skipped_nans_of_all_ranks():
         first = metrics.reduce(), metrics.skipped_nans
         return *first, metrics.reduce(), metrics.skipped_nans
 
-    result = {"p": {"loss": NAN}, "q": 1, "fine": 1, "kept": np.array([NAN, NAN])}
+    result = {"p": {"loss": NAN}, "q": 1.0, "fine": 1.0, "kept": np.array([NAN, NAN])}
     assert_same(run_ranks(rank, 2)[1], (result, {"p/loss": 2, "q": 4}, {}, {}))
 
 
@@ -210,7 +215,8 @@ def test_bad_input_is_named_and_changes_nothing(tree, options, error, words):
     with pytest.raises(error, match=words):
         metrics.add({"x": 50.0, "new": [NAN], "td": [2], **tree}, **options)
     metrics.add({"x": 3.0, "new": {"fine": 1}})
-    wanted = {"x": 2, "y": 1, "a": {"b": 1}, 7: 1, "td": np.array([1]), "new": {"fine": 1}}
+    wanted = {"x": 2.0, "y": 1.0, "a": {"b": 1.0}, 7: 1.0, "td": np.array([1])}
+    wanted["new"] = {"fine": 1.0}
     assert_same(metrics.reduce(), wanted)
     assert metrics.skipped_nans == {}
 
@@ -288,7 +294,7 @@ def test_values_stay_in_order_when_the_communicator_fails():
     with pytest.warns(UserWarning, match="dropped: 'shape'"), pytest.raises(ConnectionError):
         metrics.reduce()
     clock.now = 2
-    assert_same(metrics.reduce(), {"td": np.array([1, 2]), "last": 2, "n": 3, "shape": 1})
+    assert_same(metrics.reduce(), {"td": np.array([1, 2]), "last": 2, "n": 3.0, "shape": 1.0})
 
 
 def test_timer():
@@ -346,3 +352,29 @@ def test_slips_that_would_give_a_wrong_number():
         metrics.add(metrics.drain())
     with pytest.raises(TypeError, match="generator"):
         metrics.timer("t")(lambda: (yield))
+
+
+def test_coroutines_may_overlap_in_one_timer():
+    async def work():
+        with timer:
+            await asyncio.sleep(0)
+
+    clock = Clock()
+    metrics = rlm.Metrics({"t": rlm.Concat()}, clock=clock)
+    timer, first, second = metrics.timer("t"), work(), work()
+    for clock.now, coroutine in zip([0, 2, 3, 5], [first, second] * 2):
+        with contextlib.suppress(StopIteration):
+            coroutine.send(None)
+    with contextlib.ExitStack() as stack:  # It enters and leaves from two frames.
+        stack.enter_context(timer)
+        clock.now += 1
+    assert metrics.reduce()["t"].tolist() == [3, 3, 1]
+
+
+def test_a_key_may_change_its_kind_or_place_between_intervals():
+    metrics = rlm.Metrics()
+    trees = [{"a": 1.0}, {"a": {"b": 2.0}}, {"a/b": 3.0}, {"a": "text"}, {"a": None}, {1: 4.0}]
+    for tree in 2 * [*trees, {"1": 5.0}]:
+        metrics.add(tree)
+        metrics.add(tree)
+        assert repr(metrics.reduce()) == repr(tree)

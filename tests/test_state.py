@@ -183,11 +183,11 @@ def test_format_1_of_metrics_and_logger_loads():
     row = logger.log(160)
     assert row.pop("sketch/p50") == pytest.approx(999, rel=0.01)
     wanted = {
-        **{"mean": 4, "rows": np.array([4, 4]), "low": 3, "high": 5, "sum": 8, "last": 5},
-        **{"stats/mean": 4, "stats/std": 1, "stats/min": 3, "stats/max": 5, "stats/count": 2},
-        **{"concat": np.array([3, np.nan, 5]), "exact/p50": 4, "rate": 4, "window": 10 / 3},
+        **{"mean": 4.0, "rows": np.array([4.0, 4.0]), "low": 3, "high": 5, "sum": 8, "last": 5},
+        **{"stats/mean": 4.0, "stats/std": 1.0, "stats/min": 3, "stats/max": 5, "stats/count": 2},
+        **{"concat": np.array([3, np.nan, 5]), "exact/p50": 4.0, "rate": 4.0, "window": 10 / 3},
         **{"lifetime": 11, "ema": 2.75, "tree/7/text": "é", "tree/none": None, "nans/mean": 1},
-        **{"iteration": 1, "time/elapsed": 4, "time/steps_per_second": 30},
+        **{"iteration": 1, "time/elapsed": 4.0, "time/steps_per_second": 30.0},
     }
     assert_same({name: row[name] for name in wanted}, wanted)
 
@@ -197,4 +197,4 @@ def test_format_1_of_normalizer_loads():
     normalizer.load_state_dict(FORMAT_1["normalizer"])
     scalar, vector = normalizer.moments.values()
     assert_same([scalar.count, scalar.nans, scalar.mean, scalar.var(1)], [3, 1, 2.0, 1.0])
-    assert_same([vector.mean, vector.max], [np.array([2, 2]), np.array([3, 3])])
+    assert_same([vector.mean, vector.max], [np.array([2.0, 2.0]), np.array([3.0, 3.0])])

@@ -1,5 +1,6 @@
 """Interleave every call on several ranks, beside a plain model that keeps every value."""
 
+import copy
 import pickle
 import statistics
 from fractions import Fraction
@@ -11,10 +12,13 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.engines.scenario import RULES
-from tests.support import NAN, Clock, Seat, assert_same, through_json
+from tests.engines import scenario
+from tests.support import NAN, Seat, assert_same, through_json
 
 SIZE = 3
+VIEWS = ("stats", "window", "concat", "lifetime", "last")
+RULES = {**scenario.RULES, "views": {name: scenario.RULES[name] for name in VIEWS}}
+STANDING = {"sum", "rate", "window", "lifetime", "ema"}
 ranks = st.integers(0, SIZE - 1)
 calls = st.lists(
     st.tuples(
@@ -28,6 +32,15 @@ calls = st.lists(
 )
 
 
+class SharedClock:
+    """Its copies tell the same time, as those of a real clock do."""
+
+    now = 0
+
+    def __call__(self):
+        return self.now
+
+
 class Model:
     """Keeps each rank's (key, value, weight, step) in arrival order."""
 
@@ -35,10 +48,15 @@ class Model:
         self.own = [[] for _ in range(SIZE)]
         self.history = {}  # For each key, one list for each interval, oldest value first.
 
+    def peek(self, seconds, only=None):
+        twin = copy.deepcopy(self)
+        twin.own = [own if only in (None, rank) else [] for rank, own in enumerate(twin.own)]
+        return twin.reduce(seconds)
+
     def reduce(self, seconds):
         results = {}
         keys = {entry[0] for entries in self.own for entry in entries}
-        for key in keys | (self.history.keys() & {"sum", "rate", "window", "lifetime", "ema"}):
+        for key in keys | (self.history.keys() & {*STANDING, "views"}):
             arrived = [[entry[1:] for entry in entries if entry[0] == key] for entries in self.own]
             kept = [[e for e in entries if e[0] == e[0] and e[1]] for entries in arrived]
             by_age = sorted(
@@ -48,7 +66,11 @@ class Model:
             )
             self.history.setdefault(key, []).append([entry[3:] for entry in by_age])
             everything = [entry[0] for entries in arrived for entry in entries]
-            results[key] = result_of(key, self.history[key], everything, seconds)
+            found = results_of(self.history[key], everything, seconds)
+            found["views"] = {
+                name: found[name] for name in VIEWS if key in keys or name in STANDING
+            }
+            results[key] = found[key]
         self.own = [[] for _ in range(SIZE)]
         return results
 
@@ -61,13 +83,13 @@ def repeated(pairs):
     return [value for value, weight in pairs for _ in range(weight)]
 
 
-def result_of(key, history, everything, seconds):
+def results_of(history, everything, seconds):
     now, ever = history[-1], [pair for pairs in history for pair in pairs]
     values = [value for value, _ in now]
     ema = NAN
     for pairs in filter(None, history):
         ema = mean(pairs) if ema != ema else 0.75 * ema + 0.25 * mean(pairs)
-    low, high = min(values, default=NAN), max(values, default=NAN)
+    low, high = (pick(np.array(values or [NAN]).tolist()) for pick in (min, max))
     std = statistics.stdev(repeated(now)) if len(repeated(now)) > 1 else NAN
     return {
         "mean": mean(now),
@@ -83,7 +105,7 @@ def result_of(key, history, everything, seconds):
         "window": mean(ever[-5:]),
         "lifetime": sum(value for value, _ in ever),
         "ema": ema,
-    }[key]
+    }
 
 
 class Ranks(RuleBasedStateMachine):
@@ -91,7 +113,7 @@ class Ranks(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.clock, self.model = Clock(), Model()
+        self.clock, self.model, self.since = SharedClock(), Model(), SharedClock.now
         self.seats = [Seat(rank, SIZE) for rank in range(SIZE)]
         self.metrics = [self.build(seat) for seat in self.seats]
 
@@ -115,14 +137,39 @@ class Ranks(RuleBasedStateMachine):
         for metrics, state in zip(self.metrics, states):
             metrics.load_state_dict(state)
 
-    @rule(resume_from_rank_0=st.booleans())
-    def reduce(self, resume_from_rank_0):
+    @rule(rank=ranks, by_pickle=st.booleans())
+    def go_on_with_a_copy(self, rank, by_pickle):
+        original = self.metrics[rank]
+        if by_pickle:
+            self.metrics[rank], self.seats[rank] = pickle.loads(
+                pickle.dumps((original, self.seats[rank]))
+            )
+        else:
+            self.metrics[rank] = copy.deepcopy(original)
+        original.add(dict.fromkeys(RULES, 99))
+
+    def on_all_ranks(self, method):
         def rank(comm):
             self.seats[comm.rank].allgather = comm.allgather
-            return self.metrics[comm.rank].reduce()
+            try:
+                return method(self.metrics[comm.rank])
+            finally:
+                del self.seats[comm.rank].allgather
 
-        self.clock.now += 2
-        assert_same(run_ranks(rank, SIZE), [self.model.reduce(2)] * SIZE)
+        SharedClock.now += 2
+        return run_ranks(rank, SIZE)
+
+    @rule(rank=ranks)
+    def peek(self, rank):
+        results, seconds = self.on_all_ranks(rlm.Metrics.peek), self.clock.now - self.since
+        assert_same(results, [self.model.peek(seconds)] * SIZE)
+        assert_same(self.metrics[rank].peek(local=True), self.model.peek(seconds, only=rank))
+
+    @rule(resume_from_rank_0=st.booleans())
+    def reduce(self, resume_from_rank_0):
+        results = self.on_all_ranks(rlm.Metrics.reduce)
+        assert_same(results, [self.model.reduce(self.clock.now - self.since)] * SIZE)
+        self.since = self.clock.now
         if resume_from_rank_0:
             state = self.metrics[0].state_dict()
             for metrics in self.metrics:
@@ -150,6 +197,8 @@ class RanksAndActors(Ranks):
 
     @rule(sender=ranks, receiver=ranks)
     def drain_into_a_rank(self, sender, receiver):
+        if self.clock.now > self.since:  # The model has one span of time for each interval.
+            self.reduce(resume_from_rank_0=False)
         self.metrics[receiver].merge(self.metrics[sender].drain())
         moved, self.model.own[sender] = self.model.own[sender], []
         self.model.own[receiver] += moved

@@ -4,18 +4,19 @@ import pickle
 from unittest import mock
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._ledger import fold, interval, tape
+from rlmetrics._ledger import book, entries, fold
 from tests.support import INF, NAN, Clock, assert_same, need
 
 REDUCERS = [
     *(rlm.Mean(), rlm.Min(), rlm.Max(), rlm.Sum(), rlm.Last(), rlm.Stats(), rlm.Rate()),
     *(rlm.Quantiles(0.3), rlm.Ema(0.5), rlm.Window(3, of=rlm.Concat()), rlm.Window(3)),
     *(rlm.Lifetime(rlm.Last()), rlm.Window(2, of=rlm.Stats())),
+    {"all": rlm.Mean(), "tail": rlm.Window(2), "top": rlm.Lifetime(rlm.Max())},
+    {"raw": rlm.Concat(), "sum": rlm.Sum()},
 ]
 TYPES = [
     float,
@@ -29,6 +30,7 @@ TYPES = [
     lambda n: np.full(3, n),
 ]
 ODDITIES = [NAN, INF, None, "text", 1j, [1.0, 2.0], np.ones(0), np.array(1j), {}, {"a": 1.0}, 2]
+ODDITIES += [2**53 + 1, 2**70, np.True_, np.arange(600), 1e-10]
 LAYOUTS = [
     ["a", "b"],
     ["b", "c", "a"],
@@ -75,9 +77,10 @@ def outcomes(rules, calls):
 
 
 def check_against_the_plain_path(rules, calls, block):
-    with mock.patch.multiple(tape, _BLOCK=block, _VALUES_PER_KEY=0, _PATIENCE=1):
+    with mock.patch.multiple(book, _BLOCK=block, _LOAD_PER_KEY=0):
         fast = outcomes(rules, calls)
-    with mock.patch.object(interval, "can_tape", return_value=False):
+    # With no reducer trusted, each leaf goes through the four methods inside its own call.
+    with mock.patch.object(rlm.Reducer, "_is_built_in", return_value=False):
         assert_same(fast, outcomes(rules, calls))
 
 
@@ -85,7 +88,7 @@ some_rules = st.fixed_dictionaries({key: st.sampled_from(REDUCERS) for key in "a
 
 
 @settings(max_examples=5 * settings().max_examples)
-@given(some_rules, histories(), st.sampled_from([5, 8192]))
+@given(some_rules, histories(), st.sampled_from([5, 200, 1 << 17]))
 def test_the_tape_changes_no_result_and_no_error(rules, calls, block):
     check_against_the_plain_path(rules, calls, block)
 
@@ -105,31 +108,18 @@ def test_nor_does_it_for_tensors(rules, data):
         torch.ones(200),
         torch.empty((), device="meta"),
     ]
-    check_against_the_plain_path(rules, data.draw(histories(types, oddities)), 8192)
+    check_against_the_plain_path(rules, data.draw(histories(types, oddities)), 1 << 17)
 
 
 def test_adding_plain_numbers_calls_no_numpy():
     metrics = rlm.Metrics({"w": rlm.Window(5)})
     with (
-        mock.patch.object(interval, "as_array", side_effect=AssertionError),
+        mock.patch.object(entries, "as_array", side_effect=AssertionError),
         mock.patch.object(fold, "np", None),
     ):
         for step in range(100):
             metrics.add({"a": 1.0, "b": {"w": step}}, weight=2, step=step)
     assert metrics.reduce() == {"a": 1, "b": {"w": 97}}
-
-
-def test_an_interrupted_fold_counts_nothing_twice():
-    metrics, clear = rlm.Metrics({"n": rlm.Sum()}), tape.Tape.clear
-    metrics.add({"n": 1})
-
-    def interrupt_once(self):
-        tape.Tape.clear = clear
-        raise KeyboardInterrupt
-
-    with mock.patch.object(tape.Tape, "clear", interrupt_once), pytest.raises(KeyboardInterrupt):
-        metrics.state_dict()
-    assert metrics.reduce() == {"n": 1}
 
 
 @given(st.lists(st.tuples(st.sampled_from(LAYOUTS[:2]), st.floats(-9, 9) | st.just(INF))))

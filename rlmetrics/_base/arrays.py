@@ -3,11 +3,14 @@
 An array here has a bool, integer or float dtype, or holds Python ints too large for int64.
 """
 
+import functools
 import math
+import operator
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol, SupportsFloat
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +19,14 @@ from rlmetrics._base.checks import describe
 
 Array = npt.NDArray[Any]
 
+
+class ArrayLike(Protocol):
+    def __array__(self) -> Any: ...
+
+
+_Item = SupportsFloat | ArrayLike
+Values = _Item | Sequence[_Item | list[Any] | tuple[Any, ...] | None]  # What `as_array` takes.
+
 # 256 kB of float64: a block and one scratch copy stay in the L2 cache between passes.
 BLOCK = 32_768
 
@@ -23,6 +34,7 @@ WHOLE_TYPES = frozenset({int, bool, np.bool_, *(np.dtype(code).type for code in 
 NUMBER_TYPES = WHOLE_TYPES | {float, np.float16, np.float32, np.float64}
 
 _MAX_DIMENSIONS = 32
+_dtype_and_rank = operator.attrgetter("dtype", "ndim")
 
 
 def as_array(what: str, value: Any, _depth: int = 0) -> Array:
@@ -103,6 +115,12 @@ def from_numbers(items: Sequence[Any]) -> Array:
     return as_floats(array) if array.dtype.kind == "O" else array
 
 
+def scalar_reader(row: Sequence[Any]) -> Any:
+    """What turns values like these into numbers, if all are tensors that may have one element."""
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
+    return functools.partial(map, tensor.item) if {*map(type, row)} == {tensor} else None
+
+
 def as_rows(array: Array) -> Array:
     """Return `array` with a first axis: a single number is one row."""
     return array if array.ndim else array.reshape(1)
@@ -110,6 +128,8 @@ def as_rows(array: Array) -> Array:
 
 def join(parts: Sequence[Array]) -> Array:
     """Concatenate into a new array. Integers stay exact, and an empty part has no say in dtype."""
+    if len({*map(_dtype_and_rank, parts)}) == 1 and parts[0].ndim == 1:
+        return np.concatenate(parts)
     shaped = [part for part in parts if part.shape != (0,)] or parts[:1]
     first, *others = dict.fromkeys([part.shape[1:] for part in shaped])
     if others:
@@ -171,8 +191,11 @@ def present_blocks(
 
     Yields each block's values, their weights, and how many NaN it skipped.
     """
-    flat = array.reshape(-1)
-    flat_weights = None if weights is None else weights.reshape(-1)
+    # Slicing `.flat` copies one block, where `reshape` would copy all of a strided array.
+    flat: Any = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    flat_weights: Any = weights
+    if weights is not None:
+        flat_weights = weights.reshape(-1) if weights.flags.c_contiguous else weights.flat
     for start in range(0, len(flat), BLOCK):
         values, kept, nans = widen(flat[start : start + BLOCK]), None, 0
         if flat_weights is not None:

@@ -18,8 +18,8 @@ def summarise(array: Array) -> summary.Summary:
     scratch = np.empty(min(len(flat), BLOCK))
     for start in range(0, len(flat), BLOCK):
         block, part = flat[start : start + BLOCK], None
-        if total[0] and block.dtype.kind == "f":
-            part = _near(total[2], as_floats(block), scratch[: len(block)])
+        if total.size and block.dtype.kind == "f":
+            part = _near(total.centre, as_floats(block), scratch[: len(block)])
         if part is None:
             ((values, _, _),) = present_blocks(block)
             part = summary.of_values(values)
@@ -39,4 +39,4 @@ def _near(centre: float, block: Array, deviations: Array) -> summary.Summary | N
     if not (count and 8 * correction <= squares < math.inf):
         return None
     low, high = float(np.fmin.reduce(block)), float(np.fmax.reduce(block))
-    return count, float(count), centre, offset, squares - correction, low, high
+    return summary.Summary(count, float(count), centre, offset, squares - correction, low, high)

@@ -1,23 +1,32 @@
-"""The arithmetic of mergeable moments, on plain tuples.
-
-A summary is `(count, weight, centre, offset, squares, low, high)`. Its mean is `centre + offset`,
-held in two floats so that merging data with a large mean and a small spread loses no digits.
-`squares` is the weighted sum of squared deviations from that mean. Each field is a number, or for
-column summaries an array with one entry for each feature.
-
-An infinity among the values spoils the middle fields, and `mean` reads it from the extrema.
-"""
+"""The arithmetic of mergeable moments."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlmetrics._base.arrays import Array, as_float, as_floats, as_python
+from rlmetrics._base.records import record
 
-Summary = tuple[Any, ...]
 
-EMPTY: Summary = (0, 0.0, 0.0, 0.0, 0.0, math.nan, math.nan)
+@record
+class Summary(NamedTuple):
+    """Each field is a number, or for column summaries an array with one entry for each feature.
+
+    The mean is `centre + offset`, held in two floats so that merging data with a large mean and a
+    small spread loses no digits. An infinity spoils both, and `mean` reads it from the extrema.
+    """
+
+    size: Any  # How many values there are.
+    weight: Any
+    centre: Any
+    offset: Any
+    squares: Any  # The weighted sum of squared deviations from the mean.
+    low: Any
+    high: Any
+
+
+EMPTY = Summary(0, 0.0, 0.0, 0.0, 0.0, math.nan, math.nan)
 
 
 def of_values(values: Array, weights: Array | None = None) -> Summary:
@@ -37,14 +46,14 @@ def of_values(values: Array, weights: Array | None = None) -> Summary:
         squares = float(np.multiply(weighted, deviations, out=deviations).sum())
     if squares < math.inf:
         squares = max(squares - weight * offset * offset, 0.0)
-    return len(values), weight, centre, offset, squares, low, high
+    return Summary(len(values), weight, centre, offset, squares, low, high)
 
 
 def of_columns(rows: Array) -> Summary:
     """Summarise an array of shape (rows, features) for each feature, skipping NaN."""
     size, features = rows.shape
     if not size:
-        return tuple(np.full(features, field) for field in EMPTY)
+        return Summary._make(np.full(features, field) for field in EMPTY)
     # numpy is only fast along the axis that is contiguous, so make that the longer one.
     rows = as_floats(np.asfortranarray(rows) if size > features else rows)
     with np.errstate(all="ignore"):
@@ -62,45 +71,50 @@ def of_columns(rows: Array) -> Summary:
         offset = np.add.reduce(deviations) / divisor
         squares = np.einsum("ij,ij->j", deviations, deviations)
         squares = np.fmax(squares - count * offset * offset, 0.0 * squares)
-    return count, count.astype(np.float64), centre, offset, squares, low, high
+    return Summary(count, count.astype(np.float64), centre, offset, squares, low, high)
 
 
 def merge(left: Summary, right: Summary) -> Summary:
     """Merge two summaries of values."""
-    if not (left[0] and right[0]):
-        return left if left[0] else right
-    heavy, light = (left, right) if left[1] >= right[1] else (right, left)
-    weight = left[1] + right[1]
-    share = light[1] / weight
-    if math.isinf(light[2] - heavy[2]):  # The means are further apart than float64 can say.
-        pooled = heavy[2] * (1 - share) + light[2] * share, 0.0, math.inf
+    left, right = Summary(*left), Summary(*right)
+    if not (left.size and right.size):
+        return left if left.size else right
+    heavy, light = (left, right) if left.weight >= right.weight else (right, left)
+    weight = left.weight + right.weight
+    share = light.weight / weight
+    if math.isinf(light.centre - heavy.centre):  # The means are further apart than float64 can say.
+        pooled = heavy.centre * (1 - share) + light.centre * share, 0.0, math.inf
     else:
         pooled = _pool(heavy, light, share)
-    low, high = extreme(min, left[5], right[5]), extreme(max, left[6], right[6])
-    return left[0] + right[0], weight, *pooled, low, high
+    low, high = extreme(min, left.low, right.low), extreme(max, left.high, right.high)
+    return Summary(left.size + right.size, weight, *pooled, low, high)
 
 
 def merge_columns(left: Summary, right: Summary) -> Summary:
     """Merge two column summaries of one shape."""
-    heavy, light = left, right
-    swap = right[0] > left[0]
+    heavy, light = left, right = Summary(*left), Summary(*right)
+    swap = right.size > left.size
     if swap.any():
-        heavy = tuple(np.where(swap, b, a) for a, b in zip(left, right))
-        light = tuple(np.where(swap, a, b) for a, b in zip(left, right))
-    weight = left[1] + right[1]
+        heavy = Summary._make(np.where(swap, b, a) for a, b in zip(left, right))
+        light = Summary._make(np.where(swap, a, b) for a, b in zip(left, right))
+    weight = left.weight + right.weight
     with np.errstate(all="ignore"):
-        pooled = _pool(heavy, light, light[1] / np.maximum(weight, 1.0))
-    low, high = np.fmin(left[5], right[5]), np.fmax(left[6], right[6])
-    return left[0] + right[0], weight, *pooled, low, high
+        pooled = _pool(heavy, light, light.weight / np.maximum(weight, 1.0))
+    low, high = np.fmin(left.low, right.low), np.fmax(left.high, right.high)
+    return Summary(left.size + right.size, weight, *pooled, low, high)
 
 
 def _pool(heavy: Summary, light: Summary, share: Any) -> tuple[Any, Any, Any]:
     """Chan's update. It starts from the heavier side, where the correction is the smaller."""
-    gap = (light[2] - heavy[2]) + (light[3] - heavy[3])
+    gap = (light.centre - heavy.centre) + (light.offset - heavy.offset)
     move = gap * share
-    offset = heavy[3] + move
-    centre = heavy[2] + offset
-    return centre, offset - (centre - heavy[2]), heavy[4] + light[4] + move * gap * heavy[1]
+    offset = heavy.offset + move
+    centre = heavy.centre + offset
+    return (
+        centre,
+        offset - (centre - heavy.centre),
+        heavy.squares + light.squares + move * gap * heavy.weight,
+    )
 
 
 def extreme(pick: Any, left: Any, right: Any) -> Any:

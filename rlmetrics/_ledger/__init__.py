@@ -1,7 +1,10 @@
 """What `Metrics` and `reduce_towers` are made of.
 
-The plain path: `outline` keeps keys from clashing, `leaf` turns one leaf into a partial, and
-`table` holds and merges a partial for each key. The fast path: `tape` and `readers` collect plain
-numbers, and `fold` turns them into the same partials. `interval` joins the two. `partial`,
-`pooling` and `saving` take tables across workers, ranks and restarts.
+`rules` and `keys` say what is known of a key, which outlives intervals. `book` turns each call into
+one entry on a tape, by way of `layouts` for plain numbers and `batches` for the rest, and `fold`
+turns entries into the partials of a `ledger`. `partial` sends a ledger, and `saving` saves one.
+
+A change is worked out first, and then made by statements with no call and no loop among them.
+CPython runs a signal handler, and switches threads, only at a call or at the end of a loop's turn.
+So such statements are one step, and `|=` and `+=` stand in them where a method might be expected.
 """

@@ -1,45 +1,47 @@
-"""Pool every rank's partial into one table, if their rules agree."""
+"""Pool the ledgers of all ranks. Ranks with the same input get the same results, or errors."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from rlmetrics._ledger.outline import NUMBER
-from rlmetrics._ledger.partial import Partial
-from rlmetrics._ledger.rules import Labels, label_for
-from rlmetrics._ledger.table import Table
-from rlmetrics.trees import name_of
+from rlmetrics._ledger.keys import Address, ClashError, Key, Outline, keys_at
+from rlmetrics._ledger.ledger import Ledger
+from rlmetrics._ledger.partial import Partial, check_same_rules, thaw
+from rlmetrics._ledger.rules import Rules
 
 
-def pool(standing: Table, ranks: Sequence[Partial]) -> tuple[dict[Any, Any], Table]:
-    """Return the results and their table. Ranks with the same input get the same, errors too."""
-    sources = [(f"on rank {rank}", partial) for rank, partial in enumerate(ranks)]
-    earlier = [("in earlier intervals", standing.export())] if standing.cells else []
-    sides = [(where, partial.header.labels) for where, partial in sources]
-    check_same_reducers(sides, [partial for _, partial in earlier + sources])
-    total = Table(standing.rules)
-    total.absorb(earlier + sources)
-    # Standing keys merge first, but do not push in front of this interval's keys in the result.
-    runs = itertools.groupby(partial.header.paths for partial in ranks) if earlier else ()
-    return total.results(path for paths, _ in runs for path in paths), total
+class Pool:
+    """Remembers the last keys that it found free of clashes, since most intervals repeat them."""
 
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._fitting: set[str] = set()
+        self._keys: dict[Address, dict[str, Key]] = {}
 
-def check_same_reducers(sides: Sequence[tuple[str, Labels]], keys: Iterable[Partial]) -> None:
-    """Raise unless the rules of all `sides` agree on the reducer of each number among `keys`."""
-    first_where, first = sides[0]
-    others = {labels: where for where, labels in reversed(sides) if labels != first}
-    if not others:
-        return
-    numbers = (
-        path
-        for table in keys
-        for path, kind in zip(table.header.paths, table.header.kinds)
-        if kind == NUMBER
-    )
-    for name in map(name_of, dict.fromkeys(numbers)):
-        for labels, where in reversed(others.items()):
-            if label_for(labels, name) != label_for(first, name):
-                raise ValueError(
-                    f"{name!r} is reduced by {label_for(first, name)} {first_where} but by "
-                    f"{label_for(labels, name)} {where}. Build both with the same rules."
-                )
+    def gather(self, standing: Ledger, ranks: Sequence[Partial] | Ledger) -> Ledger:
+        """Return one ledger for the interval, which fits `standing`. A lone rank gives its own."""
+        if isinstance(ranks, Ledger):
+            total, seen = ranks, [("on rank 0", ranks.keys)]
+        else:
+            sources = [(f"on rank {rank}", partial) for rank, partial in enumerate(ranks)]
+            first = "on rank 0", ranks[0]._header.labels
+            sent = (address for partial in ranks for address in partial._header.addresses)
+            stands = (key.address for key in standing.keys.values())
+            check_same_rules(first, sources, itertools.chain(stands, sent))
+            seen, used = [], {}
+
+            def keys_of(address: Address, where: str) -> dict[str, Key]:
+                keys = used[address] = self._keys.get(address) or keys_at(self._rules, address)
+                seen.append((where, keys))
+                return keys
+
+            total, self._keys = thaw(sources, keys_of), used
+        if not (self._fitting.issuperset(total.keys) and self._fitting.issuperset(standing.keys)):
+            outline = Outline()
+            try:
+                for where, keys in [("in earlier intervals", standing.keys), *seen]:
+                    for key in keys.values():
+                        outline.claim_key(key, where)
+            except ClashError as error:
+                raise ValueError(*error.args) from None
+            self._fitting = {*standing.keys, *total.keys}
+        return total

@@ -1,47 +1,55 @@
-"""A table as JSON types, and back."""
+"""A ledger as plain types, and back."""
 
+from collections.abc import Callable
 from typing import Any
 
 from rlmetrics._base.checks import in_context
-from rlmetrics._base.codec import decode, encode
-from rlmetrics._ledger.outline import NOTHING, NUMBER, TEXT
-from rlmetrics._ledger.partial import Partial, freeze
-from rlmetrics._ledger.rules import Rules
-from rlmetrics._ledger.table import Cell, Table
+from rlmetrics._ledger.keys import NOTHING, NUMBER, TEXT, keys_at
+from rlmetrics._ledger.ledger import Ledger
+from rlmetrics._ledger.rules import Rules, label_of
 from rlmetrics.trees import name_of
 
 _KINDS = {"None": NOTHING, "text": TEXT}  # Any other label is the repr of a reducer.
 
 
-def label_of(cell: Cell) -> str:
-    return next((label for label, kind in _KINDS.items() if kind == cell.kind), repr(cell.reducer))
-
-
-def save_table(table: Table) -> list[dict[str, Any]]:
+def save_ledger(ledger: Ledger, encode: Callable[[Any], Any]) -> list[dict[str, Any]]:
     entries = []
-    for cell in table.cells.values():
+    for slot, key in ledger.keys.items():
         try:
-            partial = encode(cell.partial)
+            partial = encode(ledger.partials[slot])
         except TypeError as error:
-            raise in_context(repr(cell.name), error) from None
-        nans = table.nans.get(cell.name, 0)
-        entries.append(
-            {"path": list(cell.path), "reducer": label_of(cell), "partial": partial, "nans": nans}
-        )
+            raise in_context(repr(key.name), error) from None
+        (path, kind), view = key.address, key.view
+        nans = ledger.nans.get(key.name, 0) if kind == NUMBER else 0
+        entry = {"path": list(path), "reducer": view.text, "partial": partial, "nans": nans}
+        entry |= {} if view.name is None else {"view": view.name}
+        entries.append(entry | ({"settings": view.settings} if view.settings else {}))
     return entries
 
 
-def load_table(entries: list[dict[str, Any]], rules: Rules) -> Partial:
-    """Read what `save_table` wrote, if `rules` give each key the reducer that it had."""
-    loaded, nans = [], {}
+def load_ledger(
+    entries: list[dict[str, Any]], rules: Rules, decode: Callable[[Any], Any], check: bool
+) -> Ledger:
+    """Read what `save_ledger` wrote, if `rules` give each key and view the reducer that it had."""
+    ledger = Ledger()
     for entry in entries:
-        path, kind = tuple(entry["path"]), _KINDS.get(entry["reducer"], NUMBER)
-        cell = Cell(path, name_of(path), kind, rules)
-        if label_of(cell) != entry["reducer"]:
-            raise ValueError(
-                f"This state was made under other rules: {cell.name!r} was reduced by "
-                f"{entry['reducer']}, and now by {label_of(cell)}."
+        path, text, view = tuple(entry["path"]), entry["reducer"], entry.get("view")
+        keys = keys_at(rules, (path, _KINDS.get(text, NUMBER))).values()
+        key = next((key for key in keys if key.view.name == view), None)
+        if key is None or (
+            check
+            and not (
+                text in (key.view.text, repr(key.reducer))
+                and entry.get("settings") in (None, key.view.settings)
             )
-        loaded.append((path, kind, cell.reducer, decode(entry["partial"])))
-        nans[cell.name] = entry["nans"]
-    return freeze(loaded, rules.labels, nans)
+        ):
+            was = f"{text} with {entry['settings']}" if "settings" in entry else text
+            now = label_of(tuple(key.view for key in keys)) if key is None else key.view.label()
+            raise ValueError(
+                f"This state was made under other rules: "
+                f"{name_of(path if view is None else (*path, view))!r} was reduced by {was}, "
+                f"and now by {now}."
+            )
+        ledger.keys[key.slot], ledger.partials[key.slot] = key, decode(entry["partial"])
+        ledger.nans |= {key.name: entry["nans"]} if entry["nans"] else {}
+    return ledger

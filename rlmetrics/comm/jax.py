@@ -10,20 +10,33 @@ from rlmetrics.comm._frames import allgather_framed
 
 
 class JaxComm:
-    """The processes of a JAX job. Build it after `jax.distributed.initialize`."""
+    """The processes of a JAX job. Build it after `jax.distributed.initialize`.
+
+    A pickle of it stands for the job of whichever process uses it.
+
+    >>> from rlmetrics import nanmean
+    >>> def mean_over_processes(losses):
+    ...     return nanmean(losses, JaxComm())
+    """
 
     def __init__(self) -> None:
-        jax = import_optional("jax", extra="jax")
-        self._multihost = import_optional("jax.experimental.multihost_utils", extra="jax")
-        self.rank: int = jax.process_index()
-        self.size: int = jax.process_count()
+        import_optional("jax", extra="jax")
+
+    @property
+    def rank(self) -> int:
+        return int(import_optional("jax", extra="jax").process_index())
+
+    @property
+    def size(self) -> int:
+        return int(import_optional("jax", extra="jax").process_count())
 
     def allgather(self, obj: Any) -> list[Any]:
         # Bytes, because JAX would narrow float64 and int64 to 32 bits.
         return allgather_framed(self._gather, obj)
 
     def _gather(self, frame: Array) -> Array:
-        return np.asarray(self._multihost.process_allgather(frame)).reshape(self.size, len(frame))
+        multihost = import_optional("jax.experimental.multihost_utils", extra="jax")
+        return np.asarray(multihost.process_allgather(frame)).reshape(-1, len(frame))
 
     def __repr__(self) -> str:
         return f"JaxComm(rank={self.rank}, size={self.size})"

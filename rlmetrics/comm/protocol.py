@@ -1,5 +1,6 @@
 """What a communicator is, and the one for a single process."""
 
+import pickle
 from typing import Any, Protocol, runtime_checkable
 
 from rlmetrics._base.checks import describe
@@ -42,9 +43,28 @@ def resolve(comm: Communicator | None) -> Communicator:
     """Check a `comm` argument, and replace None with a `LocalComm`."""
     if comm is None:
         return LocalComm()
-    if not (hasattr(comm, "allgather") and hasattr(comm, "rank") and hasattr(comm, "size")):
+    # A raw process group has all three, but as methods.
+    rank, size = getattr(comm, "rank", print), getattr(comm, "size", print)
+    if not hasattr(comm, "allgather") or callable(rank) or callable(size):
         raise TypeError(
-            f"comm must have rank, size and allgather, or be None, got {describe(comm)}. "
-            "For torch.distributed, pass TorchComm(group)."
+            "comm must have rank, size and allgather, of which only the last is a method, or be "
+            f"None, got {describe(comm)}. For torch.distributed, pass TorchComm(group)."
         )
+    if getattr(comm, "is_inter", False) is True:
+        raise ValueError(
+            "comm is an MPI intercommunicator, whose allgather gives the other group's values "
+            "only. Pass comm.Merge(), or the communicator of one group."
+        )
+    return comm
+
+
+def check_travels(comm: Communicator) -> Communicator:
+    """Return `comm` for a pickle, or say what to save in its place."""
+    try:
+        pickle.dumps(comm)
+    except Exception as error:
+        raise TypeError(
+            f"The communicator {comm!r} cannot be pickled ({error}). Save state_dict() instead, "
+            "and load it into a new object."
+        ) from error
     return comm

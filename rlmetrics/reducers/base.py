@@ -4,17 +4,20 @@ import abc
 import enum
 import functools
 import re
-from collections.abc import Sequence, Set
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
 
 from rlmetrics._base.arrays import Array
+
+T = TypeVar("T", bound=type)
 
 # Steps travel as int64. The two lowest values sort before every step that a caller may give.
 EARLIER_INTERVAL = -(2**63)
 NO_STEP = EARLIER_INTERVAL + 1
 
-# Marks the values that a `Metrics` took in itself, until `_signed` gives them its identity.
-THIS_WORKER = 0
+# Workers are positive. These stand for the values that a `Metrics` took in itself, for those of
+# earlier intervals, and for those that it drained and then merged back.
+THIS_WORKER, PAST, RETURNED = 0, -1, -2
 
 
 class Form(enum.Enum):
@@ -23,6 +26,16 @@ class Form(enum.Enum):
     VALUES = enum.auto()  # Flat and widened, without NaN or masked values.
     ROWS = enum.auto()  # Float64 rows in which NaN marks what is missing or masked.
     RAW = enum.auto()  # Rows as they were given.
+
+
+class Traits(NamedTuple):
+    """What a ledger must know of a reducer."""
+
+    form: Form = Form.VALUES
+    keeps: float = 1  # How many values or rows a partial holds at most.
+    ordered: bool = False  # Its partials name the step and the worker of their values.
+    picks: bool = False  # Its result is one of the values, so ints must not turn into floats.
+    standing: bool = False  # Its key outlives the interval.
 
 
 class Reducer(abc.ABC):
@@ -63,54 +76,79 @@ class Reducer(abc.ABC):
         """Return a number, a string, an array, or a dict of them."""
 
     def __repr__(self) -> str:
-        settings = (
-            f"{key}={sorted(map(repr, value)) if isinstance(value, Set) else value!r}"
-            for key, value in vars(self).items()
-            if key != "_built_in"
-        )
-        # An address or a set's order would make equal reducers look different in another process.
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", f"{type(self).__name__}({', '.join(settings)})")
+        return f"{type(self).__name__}({', '.join(_attributes(self))})"
 
-    # What follows is for the built-in reducers that need order, time or a memory.
+    # What follows is the whole of the ledger's interface, with defaults that suit a user's reducer.
+    # The two shortcuts are taken only for a class that `built_in` marks, and so never bypass an
+    # override. The others call the four methods, or relabel what those gave.
 
-    _form = Form.VALUES
-    _ordered = False  # The result depends on the order of the values.
-    _standing = False  # The key outlives its interval, with the partial that `_carried` gives.
+    @property
+    def _traits(self) -> Traits:
+        return Traits()
 
-    @functools.cached_property
-    def _built_in(self) -> bool:
-        """Only then is it known that `partial` cannot fail and that shortcuts match `merge`."""
-        return type(self).__module__.startswith("rlmetrics.reducers.")
+    def _is_built_in(self) -> bool:
+        """Only then can `partial` and `merge` not fail, so that they may be put off."""
+        return type(self) in _BUILT_IN
 
-    def _partial_at(self, values: Array, weights: Array | None, steps: Array | int) -> Any:
-        """`partial`, told the step of each value or of them all."""
+    def _partial_at(self, values: Array, weights: Array | None, steps: Array) -> Any:
+        """A shortcut for the values of many calls, each with its own step."""
         return self.partial(values, weights)
 
     def _merge_many(self, partials: Sequence[Any]) -> Any:
-        """`merge` from left to right. A built-in may do it in one pass."""
+        """A shortcut for `merge` from left to right."""
         return functools.reduce(self.merge, partials)
 
-    def _signed(self, partial: Any, worker: int) -> Any:
-        """An ordered reducer's partial as it leaves `worker`."""
+    def _stamped(self, partial: Any, step: int) -> Any:
+        """What `partial` gave, with the step of its call."""
+        return partial
+
+    def _renamed(self, partial: Any, old: int, new: int) -> Any:
+        """The partial with worker `old`'s values as the latest of worker `new`."""
+        return partial
+
+    def _carried(self, partial: Any) -> Any:
+        """The partial as the next interval sees it."""
         return partial
 
     def _result_after(self, partial: Any, seconds: float) -> Any:
         """`result`, told how long the interval lasted."""
         return self.result(partial)
 
-    def _aged(self, partial: Any) -> Any:
-        """The partial with its values older than any that are still to come."""
-        return partial
 
-    def _carried(self, partial: Any) -> Any:
-        """What a standing key takes into the next interval."""
-        return self.empty()
+_BUILT_IN: dict[type, tuple[str, ...]] = {}
+
+
+def built_in(*shown: str) -> Callable[[T], T]:
+    """Mark a class as ours. `shown` are the attributes that its own `__repr__` accounts for."""
+
+    def mark(kind: T) -> T:
+        _BUILT_IN[kind] = shown
+        return kind
+
+    return mark
+
+
+def _attributes(reducer: Reducer, skip: Sequence[str] = ()) -> Iterator[str]:
+    for key, value in vars(reducer).items():
+        if key not in (*skip, "_built_in"):  # Pickles of format 1 carry that one.
+            text = f"{key}={sorted(map(repr, value)) if isinstance(value, Set) else value!r}"
+            # An address or a set's order would make equal reducers differ between processes.
+            yield re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+
+def hidden_settings(reducer: Reducer) -> Iterator[str]:
+    """The attributes of a subclass that a `repr` inherited from a built-in reducer leaves out."""
+    author = next(kind for kind in type(reducer).__mro__ if "__repr__" in vars(kind))
+    if author in _BUILT_IN:
+        yield from _attributes(reducer, _BUILT_IN[author])
+    if author in _BUILT_IN or author is Reducer:
+        for value in vars(reducer).values():
+            if isinstance(value, Reducer):
+                yield from hidden_settings(value)
 
 
 def merge_all(reducer: Reducer, partials: Sequence[Any]) -> Any:
-    """Merge one or more partials in order, by the reducer's shortcut if that can be trusted."""
-    if len(partials) == 1:
-        return partials[0]
-    if len(partials) > 2 and reducer._built_in:
+    """Merge one or more partials in order."""
+    if len(partials) > 2 and reducer._is_built_in():
         return reducer._merge_many(partials)
     return functools.reduce(reducer.merge, partials)

@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from rlmetrics._base import summary
 from rlmetrics._base.arrays import Array, as_float, as_floats, as_python, check_row_shapes
 from rlmetrics._base.checks import check_axis, whole_number
-from rlmetrics.reducers.base import Form, Reducer
+from rlmetrics._base.records import record
+from rlmetrics.reducers.base import Form, Reducer, Traits, built_in
 
-Total = tuple[Any, Any]  # The weighted sum and the sum of the weights: floats, or arrays of them.
+
+@record
+class Total(NamedTuple):
+    """Floats, or for `axis=0` arrays of them."""
+
+    weighted_sum: Any
+    weight: Any
 
 
+@built_in("_form")
 class Mean(Reducer):
     """The weighted mean. `axis=0` averages over the first axis and keeps the rest.
 
@@ -22,43 +30,50 @@ class Mean(Reducer):
     {'q': array([ 2., 20.])}
     """
 
-    def __init__(self, axis: int | None = None) -> None:
+    _form = Form.VALUES
+
+    def __init__(self, axis: Literal[0] | None = None) -> None:
         check_axis(axis)
         self._form = Form.VALUES if axis is None else Form.ROWS
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'axis=0' if self._form is Form.ROWS else ''})"
 
-    def empty(self) -> Total:
-        return 0.0, 0.0
+    @property
+    def _traits(self) -> Traits:
+        return Traits(self._form)
 
-    def partial(self, values: Array, weights: Array | None) -> Total:
+    def empty(self) -> Any:
+        return Total(0.0, 0.0)
+
+    def partial(self, values: Array, weights: Array | None) -> Any:
         values = as_floats(values)
         with np.errstate(all="ignore"):
             if values.ndim > 1:
                 present = values == values
                 weights = present * (1.0 if weights is None else weights)
-                return np.where(present, values * weights, 0.0).sum(axis=0), weights.sum(axis=0)
+                return Total(np.where(present, values * weights, 0.0).sum(0), weights.sum(0))
             if weights is None:
-                return float(np.add.reduce(values)), float(len(values))
-            return float(np.add.reduce(values * weights)), float(np.add.reduce(weights))
+                return Total(float(np.add.reduce(values)), float(len(values)))
+            return Total(float(np.add.reduce(values * weights)), float(np.add.reduce(weights)))
 
-    def merge(self, left: Total, right: Total) -> Total:
-        if type(left[1]) is float and type(right[1]) is float:
-            return left[0] + right[0], left[1] + right[1]
-        for blank, rest in ((left, right), (right, left)):
-            if type(blank[1]) is float and not blank[1]:
-                return rest
-        check_row_shapes(np.shape(left[1]), np.shape(right[1]))
+    def merge(self, left: Any, right: Any) -> Any:
+        (left_sum, left_weight), (right_sum, right_weight) = left, right
+        if type(left_weight) is float and type(right_weight) is float:
+            return Total(left_sum + right_sum, left_weight + right_weight)
+        for weight, other in ((left_weight, right), (right_weight, left)):
+            if type(weight) is float and not weight:
+                return other
+        check_row_shapes(np.shape(left_weight), np.shape(right_weight))
         with np.errstate(all="ignore"):
-            return left[0] + right[0], left[1] + right[1]
+            return Total(left_sum + right_sum, left_weight + right_weight)
 
-    def result(self, partial: Total) -> Any:
-        total, weight = partial
+    def result(self, partial: Any) -> Any:
+        weighted_sum, weight = partial
         if type(weight) is float:
-            return total / weight if weight else math.nan
+            return weighted_sum / weight if weight else math.nan
         with np.errstate(all="ignore"):
-            return total / weight
+            return weighted_sum / weight
 
 
 class _Extreme(Reducer):
@@ -67,7 +82,7 @@ class _Extreme(Reducer):
     _pick: Callable[..., Any]
     _scan: np.ufunc
 
-    def empty(self) -> None:
+    def empty(self) -> Any:
         return None
 
     def partial(self, values: Array, weights: Array | None) -> Any:
@@ -82,24 +97,27 @@ class _Extreme(Reducer):
         return math.nan if partial is None else partial
 
 
+@built_in()
 class Min(_Extreme):
     """The smallest value. Integers stay exact."""
 
     _pick, _scan = min, np.minimum
 
 
+@built_in()
 class Max(_Extreme):
     """The largest value. Integers stay exact."""
 
     _pick, _scan = max, np.maximum
 
 
+@built_in()
 class Sum(Reducer):
     """The unweighted sum, which is 0 in an interval with no values. Integers stay exact."""
 
-    _standing = True
+    _traits = Traits(standing=True)
 
-    def empty(self) -> int:
+    def empty(self) -> Any:
         return 0
 
     def partial(self, values: Array, weights: Array | None) -> Any:
@@ -116,7 +134,11 @@ class Sum(Reducer):
     def result(self, partial: Any) -> Any:
         return partial
 
+    def _carried(self, partial: Any) -> Any:
+        return self.empty()
 
+
+@built_in("_ddof")
 class Stats(Reducer):
     """The mean, deviation, extrema and count. Weights are frequencies; the count ignores them.
 
@@ -131,16 +153,22 @@ class Stats(Reducer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(ddof={self._ddof})"
 
-    def empty(self) -> summary.Summary:
+    def empty(self) -> Any:
         return summary.EMPTY
 
-    def partial(self, values: Array, weights: Array | None) -> summary.Summary:
+    def partial(self, values: Array, weights: Array | None) -> Any:
         return summary.of_values(values, weights)
 
-    def merge(self, left: summary.Summary, right: summary.Summary) -> summary.Summary:
+    def merge(self, left: Any, right: Any) -> Any:
         return summary.merge(left, right)
 
-    def result(self, partial: summary.Summary) -> dict[str, Any]:
-        count, *_, low, high = partial
-        mean, std = summary.mean(partial), math.sqrt(summary.variance(partial, self._ddof))
-        return {"mean": mean, "std": std, "min": low, "max": high, "count": count}
+    def result(self, partial: Any) -> dict[str, Any]:
+        pooled = summary.Summary(*partial)
+        mean, std = summary.mean(pooled), math.sqrt(summary.variance(pooled, self._ddof))
+        return {
+            "mean": mean,
+            "std": std,
+            "min": pooled.low,
+            "max": pooled.high,
+            "count": pooled.size,
+        }

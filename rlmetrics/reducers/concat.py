@@ -1,15 +1,17 @@
 """The reducer that keeps every value."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from rlmetrics._base.arrays import Array, join
-from rlmetrics.reducers.base import Form, Reducer
+from rlmetrics.reducers.base import Form, Reducer, Traits, built_in
 
 Chunks = tuple[Array, ...]
 
 
+@built_in()
 class Concat(Reducer):
     """Arrays joined along their first axis, rank by rank in arrival order.
 
@@ -20,8 +22,7 @@ class Concat(Reducer):
     {'id': array([1, 2, 3])}
     """
 
-    _form = Form.RAW
-    _ordered = True
+    _traits = Traits(Form.RAW, keeps=math.inf)
 
     def empty(self) -> Chunks:
         return ()

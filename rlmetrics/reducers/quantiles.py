@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlmetrics._base.arrays import Array, as_floats
 from rlmetrics._base.checks import real_number
-from rlmetrics.reducers.base import Reducer
+from rlmetrics._base.records import record
+from rlmetrics.reducers.base import Reducer, Traits, built_in
 
 _EXACT = 1024
 
@@ -17,11 +18,18 @@ _ACCURACY = 0.0099  # Just under 1%, to leave room for rounding.
 _WIDTH = math.log((1 + _ACCURACY) / (1 - _ACCURACY))
 _BIAS = 40_000  # Lifts the bucket of the smallest float above 0, so that codes sort as values do.
 
-# (-infs, infs, low, high, items, counts). `low` and `high` are the finite extrema. With `counts`
-# None, `items` are the finite values themselves; else they are sorted bucket codes.
-Sketch = tuple[int, int, float, float, Array, Array | None]
+
+@record
+class Sketch(NamedTuple):
+    below: int  # How many values were -inf.
+    above: int
+    low: float  # The finite extrema.
+    high: float
+    items: Array  # The finite values themselves while `counts` is None, and then bucket codes.
+    counts: Array | None
 
 
+@built_in("_qs", "_keys")
 class Quantiles(Reducer):
     """The quantiles `qs`, each from 0 to 1, under keys such as `"p50"` and `"p99.9"`.
 
@@ -31,6 +39,8 @@ class Quantiles(Reducer):
     >>> reduce_towers([{"t": [30, 10]}, {"t": 20}], rules={"t": Quantiles(0.5, 0.99)})
     {'t': {'p50': 20.0, 'p99': 29.8}}
     """
+
+    _traits = Traits(keeps=_EXACT)
 
     def __init__(self, *qs: float) -> None:
         self._qs = [real_number("Each quantile in qs", q, maximum=1) for q in qs]
@@ -42,7 +52,7 @@ class Quantiles(Reducer):
         return f"{type(self).__name__}({', '.join(map(repr, self._qs))})"
 
     def empty(self) -> Sketch:
-        return 0, 0, math.inf, -math.inf, np.empty(0), None
+        return Sketch(0, 0, math.inf, -math.inf, np.empty(0), None)
 
     def partial(self, values: Array, weights: Array | None) -> Sketch:
         values = as_floats(values)
@@ -50,25 +60,25 @@ class Quantiles(Reducer):
         below = int((values == -np.inf).sum()) if len(finite) < len(values) else 0
         low, high = float(finite.min(initial=np.inf)), float(finite.max(initial=-np.inf))
         return self._merge_many(
-            [(below, len(values) - len(finite) - below, low, high, finite, None)]
+            [Sketch(below, len(values) - len(finite) - below, low, high, finite, None)]
         )
 
     def merge(self, left: Sketch, right: Sketch) -> Sketch:
         return self._merge_many([left, right])
 
     def _merge_many(self, partials: Sequence[Sketch]) -> Sketch:
-        below, above, lows, highs, _, _ = zip(*partials)
+        below, above, lows, highs, items, all_counts = zip(*partials)
         head = sum(below), sum(above), min(lows), max(highs)
-        values = np.concatenate([np.empty(0), *(p[4] for p in partials if p[5] is None)])
-        bucketed = [p[4:] for p in partials if p[5] is not None]
+        values = np.concatenate([np.empty(0), *(i for i, c in zip(items, all_counts) if c is None)])
+        bucketed = [(i, c) for i, c in zip(items, all_counts) if c is not None]
         if not bucketed and len(values) <= _EXACT:
-            return *head, values, None
+            return Sketch(*head, values, None)
         codes, counts = map(np.concatenate, zip((_encode(values), np.ones(len(values))), *bucketed))
         first = codes.min()
         totals = np.bincount(codes - first, counts)
         used = np.flatnonzero(totals)
         narrowest = np.min_scalar_type(int(totals.max()))
-        return *head, (used + first).astype(np.int32), totals[used].astype(narrowest)
+        return Sketch(*head, (used + first).astype(np.int32), totals[used].astype(narrowest))
 
     def result(self, partial: Sketch) -> dict[str, float]:
         below, above, low, high, items, counts = partial

@@ -1,19 +1,20 @@
 """Reducers that take another one across intervals or over time."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlmetrics._base.arrays import Array, as_float
 from rlmetrics._base.checks import real_number
-from rlmetrics.reducers.base import Reducer
+from rlmetrics._base.records import record
+from rlmetrics.reducers.base import Reducer, Traits, built_in
 from rlmetrics.reducers.basic import Mean, Sum, Total
 from rlmetrics.reducers.recent import check_inner
 
 _MEAN, _SUM = Mean(), Sum()
 
 
+@built_in("_of", "_form", "_ordered")
 class Lifetime(Reducer):
     """`of` over everything since the start.
 
@@ -26,19 +27,12 @@ class Lifetime(Reducer):
     {'steps': 150}
     """
 
-    _standing = True
-
     def __init__(self, of: Reducer = _SUM) -> None:
         check_inner(of)
         self._of = of
-        self._form, self._ordered = of._form, of._ordered
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(of={self._of!r})"
-
-    @functools.cached_property
-    def _built_in(self) -> bool:
-        return type(self) is Lifetime and self._of._built_in
 
     def empty(self) -> Any:
         return self._of.empty()
@@ -52,26 +46,41 @@ class Lifetime(Reducer):
     def result(self, partial: Any) -> Any:
         return self._of.result(partial)
 
-    def _partial_at(self, values: Array, weights: Array | None, steps: Array | int) -> Any:
+    @property
+    def _traits(self) -> Traits:
+        return self._of._traits._replace(standing=True)
+
+    def _is_built_in(self) -> bool:
+        return super()._is_built_in() and self._of._is_built_in()
+
+    def _partial_at(self, values: Array, weights: Array | None, steps: Array) -> Any:
         return self._of._partial_at(values, weights, steps)
 
     def _merge_many(self, partials: Sequence[Any]) -> Any:
         return self._of._merge_many(partials)
 
-    def _signed(self, partial: Any, worker: int) -> Any:
-        return self._of._signed(partial, worker)
+    def _stamped(self, partial: Any, step: int) -> Any:
+        return self._of._stamped(partial, step)
+
+    def _renamed(self, partial: Any, old: int, new: int) -> Any:
+        return self._of._renamed(partial, old, new)
 
     def _carried(self, partial: Any) -> Any:
-        return self._of._aged(partial)
+        # A standing `of` is a sum, which would start again at 0.
+        return partial if self._of._traits.standing else self._of._carried(partial)
 
 
-Smoothed = tuple[float | None, Total]  # The standing value, and the mean of this interval.
+@record
+class Smoothed(NamedTuple):
+    previous: float | None
+    interval: Total
 
 
+@built_in("_decay")
 class Ema(Reducer):
     """`decay * previous + (1 - decay) * this interval's mean`, starting at the first mean."""
 
-    _standing = True
+    _traits = Traits(standing=True)
 
     def __init__(self, decay: float) -> None:
         self._decay = real_number("decay", decay, maximum=1)
@@ -81,32 +90,35 @@ class Ema(Reducer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._decay!r})"
 
-    def empty(self) -> Smoothed:
-        return None, _MEAN.empty()
+    def empty(self) -> Any:
+        return Smoothed(None, _MEAN.empty())
 
-    def partial(self, values: Array, weights: Array | None) -> Smoothed:
-        return None, _MEAN.partial(values, weights)
+    def partial(self, values: Array, weights: Array | None) -> Any:
+        return Smoothed(None, _MEAN.partial(values, weights))
 
-    def merge(self, left: Smoothed, right: Smoothed) -> Smoothed:
-        return right[0] if left[0] is None else left[0], _MEAN.merge(left[1], right[1])
+    def merge(self, left: Any, right: Any) -> Any:
+        left, right = Smoothed(*left), Smoothed(*right)
+        previous = right.previous if left.previous is None else left.previous
+        return Smoothed(previous, _MEAN.merge(left.interval, right.interval))
 
-    def result(self, partial: Smoothed) -> float:
-        value, _ = self._carried(partial)
+    def result(self, partial: Any) -> float:
+        value = self._carried(partial).previous
         return math.nan if value is None else value
 
-    def _carried(self, partial: Smoothed) -> Smoothed:
+    def _carried(self, partial: Any) -> Smoothed:
         value, (total, weight) = partial
         if weight and value is not None and self._decay:
             value = self._decay * value + (1 - self._decay) * (total / weight)
         elif weight:
             value = total / weight
-        return value, _MEAN.empty()
+        return Smoothed(value, _MEAN.empty())
 
 
+@built_in()
 class Rate(Reducer):
     """The sum for each second of the interval, by the longest rank's. NaN if no time passed."""
 
-    _standing = True
+    _traits = Traits(standing=True)
 
     def empty(self) -> Any:
         return _SUM.empty()
@@ -120,6 +132,9 @@ class Rate(Reducer):
     def result(self, partial: Any) -> float:
         """Return the sum, which the `Metrics` that keeps the time then divides."""
         return as_float(partial)
+
+    def _carried(self, partial: Any) -> Any:
+        return self.empty()
 
     def _result_after(self, partial: Any, seconds: float) -> float:
         return self.result(partial) / seconds if seconds > 0 else math.nan

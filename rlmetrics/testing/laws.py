@@ -2,15 +2,15 @@
 
 import json
 import pickle
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array
+from rlmetrics._base.arrays import Array, Values, as_array, widen
 from rlmetrics._base.checks import describe
 from rlmetrics._base.codec import decode, encode
 from rlmetrics.comm.protocol import Communicator
+from rlmetrics.metrics import Metrics
 from rlmetrics.reducers.base import Reducer
 
 
@@ -36,31 +36,34 @@ def check_communicator(comm: Communicator) -> None:
             raise AssertionError(f"{comm!r} breaks the law of {law}: got {describe(items)}.")
 
 
-def check_reducer(reducer: Reducer) -> None:
-    """Check identity, associativity, split invariance, purity and the state round trip.
+def check_reducer(reducer: Reducer, values: Values | None = None) -> None:
+    """Check identity, associativity, split invariance, purity, the state round trip, and that
+    `Metrics` gives what the four methods do.
 
-    It uses seeded positive, negative and integer values, with and without weights.
+    It uses seeded positive, negative and integer values, with and without weights. For a reducer
+    with a narrower domain, pass `values` to draw from.
+
+    >>> from rlmetrics import Max
+    >>> check_reducer(Max(), values=[0.1, 0.5, 0.9])
     """
     if not isinstance(reducer, Reducer):
         raise TypeError(f"reducer must be an instance of Reducer, got {describe(reducer)}.")
-    for values, weights, cuts in _batches():
-        _check_batch(reducer, values, weights, cuts)
-
-
-def _batches() -> Iterator[tuple[Array, Array | None, tuple[int, int]]]:
+    domain = None if values is None else widen(as_array("values", values)).reshape(-1)
+    if domain is not None and not (len(domain) and (domain == domain).all()):
+        raise ValueError(
+            f"values must hold at least one number, and no NaN, got {describe(values)}."
+        )
     random = np.random.default_rng(0)
     for size in (3, 4, 7, 20, 150, 3000):
-        for values in (random.normal(1, 3, size), random.integers(-5, 9, size)):
+        for base in (random.normal(1, 3, size), random.integers(-5, 9, size)):
             for weights in (None, random.uniform(0.1, 4, size)):
-                first, second = sorted(random.choice(size - 1, 2, replace=False) + 1)
-                yield values, weights, (first, second)
-                yield -np.abs(values) - 1, weights, (first, second)
-                yield np.abs(values) + 1, weights, (first, second)
+                cuts = sorted(random.choice(size - 1, 2, replace=False) + 1)
+                batches = [base, -np.abs(base) - 1, np.abs(base) + 1]
+                for batch in batches if domain is None else [random.choice(domain, size)]:
+                    _check_batch(reducer, batch, weights, cuts)
 
 
-def _check_batch(
-    reducer: Reducer, values: Array, weights: Array | None, cuts: tuple[int, int]
-) -> None:
+def _check_batch(reducer: Reducer, values: Array, weights: Array | None, cuts: list[int]) -> None:
     def require(law: str, holds: bool, detail: str) -> None:
         if not holds:
             raise AssertionError(f"{reducer!r} breaks the law of {law}: {detail}.")
@@ -82,7 +85,8 @@ def _check_batch(
             raise AssertionError(f"{reducer!r} breaks the state round trip: {error}") from None
 
     whole = pure("partial", values, weights)
-    pieces = zip(np.split(values, cuts), [None] * 3 if weights is None else np.split(weights, cuts))
+    shares = [None] * 3 if weights is None else np.split(weights, cuts)
+    pieces = list(zip(np.split(values, cuts), shares))
     a, b, c = (pure("partial", *piece) for piece in pieces)
     pure("result", reducer.empty())
     agree("identity", pure("merge", reducer.empty(), whole), whole)
@@ -95,6 +99,14 @@ def _check_batch(
     saved = decode(json.loads(json.dumps(encoded(a))))
     sent = pickle.loads(pickle.dumps(b))
     agree("the state round trip", pure("merge", pure("merge", saved, sent), c), from_the_left)
+    now = 0
+    driver, worker = (Metrics({"x": reducer}, clock=lambda: now) for _ in range(2))
+    for piece, share in pieces:
+        worker.add({"x": piece}, weight=share)
+        driver.merge(worker.drain())
+    now = 1  # Over one second, a rate is its sum.
+    got, wanted = driver.reduce()["x"], reducer.result(from_the_left)
+    require("agreement with Metrics", _same(got, wanted, 1e-9), f"{got!r} is not {wanted!r}")
 
 
 def _same(left: Any, right: Any, tolerance: float) -> bool:

@@ -1,13 +1,17 @@
 """Hypothesis strategies for metrics and for the ways to split them."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from rlmetrics._base.arrays import Array
 from rlmetrics._base.checks import import_optional
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
+
+S = TypeVar("S", bound=Sequence[Any] | Array)
 
 _NUMBER_KEYS = ("loss", "reward", "success", "min_q", "max_q", "len_max", 0)
 _TEXT_KEYS = ("phase",)
@@ -35,7 +39,7 @@ def metric_trees() -> "SearchStrategy[dict[Any, Any]]":
     return trees
 
 
-def shards(values: Any) -> "SearchStrategy[list[Any]]":
+def shards(values: S) -> "SearchStrategy[list[S]]":
     """Ways to cut a list or an array into 1 to 5 consecutive parts, some of them empty."""
     st = import_optional("hypothesis.strategies", extra="testing")
     cuts = st.lists(st.integers(0, len(values)), max_size=4).map(sorted)

@@ -25,7 +25,9 @@ def _kind(node: Any, path: AnyPath) -> str:
         return _DICT
     if isinstance(node, str):
         return _TEXT
-    return _LIST if path != TD_ERROR and tree.is_nested(node) else _NUMBER
+    # dm-tree also enters a dict's views, which are refused as leaves here.
+    has_items = isinstance(node, Sequence) or hasattr(node, "__attrs_attrs__")
+    return _LIST if path != TD_ERROR and has_items and tree.is_nested(node) else _NUMBER
 
 
 def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:

@@ -41,9 +41,16 @@ class LearnerInfoBuilder:
         """Add one step: a result, or one under each of `tower_0` and on, with keys to lay over."""
         self._add({policy_id: results})
 
-    def add_learn_on_batch_results_multi_agent(self, results: Mapping[Any, Any]) -> None:
-        """Add one step for each policy in `results`, and skip `"batch_count"`."""
-        _check_mapping("results", results)
+    def add_learn_on_batch_results_multi_agent(
+        self,
+        results: Mapping[Any, Any] | None = None,
+        *,
+        all_policies_results: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """Add one step for each policy, and skip `"batch_count"`. The keyword is RLlib's name."""
+        if results is not None and all_policies_results is not None:
+            raise TypeError("results and all_policies_results are one argument. Pass only one.")
+        results = _mapping("results", all_policies_results if results is None else results)
         self._add({policy: step for policy, step in results.items() if policy != "batch_count"})
 
     def _add(self, by_policy: dict[Any, Any]) -> None:
@@ -63,7 +70,7 @@ class LearnerInfoBuilder:
     def _reduce_step(self, results: Mapping[Any, Any] | None) -> Any:
         if results is None:
             return None
-        _check_mapping("results", results)
+        _mapping("results", results)
         found = {key for key in results if isinstance(key, str) and _is_tower(key)}
         others = {k: copy_tree(value, (k,)) for k, value in results.items() if k not in found}
         if not found:
@@ -74,7 +81,7 @@ class LearnerInfoBuilder:
         towers = [results[name] for name in names]
         for name, tower in zip(names, towers):
             if tower is not None:
-                _check_mapping(name, tower)
+                _mapping(name, tower)
         step = reduce_trees(towers, keep_shape=False) or {}
         stats = step.get(LEARNER_STATS_KEY), others.get(LEARNER_STATS_KEY)
         if isinstance(stats[0], dict) and isinstance(stats[1], dict):
@@ -98,9 +105,10 @@ class LearnerInfoBuilder:
         return info
 
 
-def _check_mapping(name: str, value: object) -> None:
+def _mapping(name: str, value: object) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a mapping, got {describe(value)}.")
+    return value
 
 
 def _lay_over(under: Any, over: Any) -> dict[Any, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import as_array, as_rows, join, snapshot
 from rlmetrics._base.checks import describe, in_context
-from rlmetrics._ledger.leaf import summarise
+from rlmetrics._ledger.batches import summarise
 from rlmetrics.reducers.base import NO_STEP, Reducer
 from rlmetrics.reducers.basic import Max, Mean, Min
 from rlmetrics.trees import name_of

@@ -3,25 +3,26 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rlmetrics._base.arrays import Values
 from rlmetrics._base.checks import as_list, in_context
-from rlmetrics._ledger.interval import Interval
-from rlmetrics._ledger.partial import Partial
-from rlmetrics._ledger.pooling import pool
-from rlmetrics._ledger.rules import Rules
-from rlmetrics._ledger.table import Table
+from rlmetrics._ledger.book import Book
+from rlmetrics._ledger.ledger import Ledger
+from rlmetrics._ledger.partial import Partial, freeze
+from rlmetrics._ledger.pooling import Pool
+from rlmetrics._ledger.rules import Rule, Rules
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
-from rlmetrics.reducers.base import Reducer
 from rlmetrics.reducers.concat import Concat
+from rlmetrics.trees import Tree
 
 _TOWER_DEFAULTS = {"td_error": Concat()}
 
 
 def reduce_towers(
-    towers: Iterable[Any],
+    towers: Iterable[Tree],
     *,
-    weights: Iterable[Any] | None = None,
-    rules: Mapping[str, Reducer] | None = None,
+    weights: Iterable[Values | None] | None = None,
+    rules: Mapping[str, Rule] | None = None,
     comm: Communicator | None = None,
 ) -> dict[Any, Any]:
     """Return what `Metrics` gives after one `add` for each tower, with `td_error` concatenated.
@@ -41,13 +42,13 @@ def reduce_towers(
             raise ValueError(
                 f"weights must have one for each of {len(trees)} towers, got {len(shares)}."
             )
-        interval = Interval(own_rules[0])
+        book = Book(own_rules[0])
         for index, (tree, weight) in enumerate(zip(trees, shares)):
             try:
-                interval.add(tree, weight, None)
+                book.add(tree, weight, None)
             except (TypeError, ValueError) as error:
                 raise in_context(f"Tower {index}", error) from error
-        return interval.table().export(worker=resolve(comm).rank + 1)
+        return freeze(book.fold(), book.rules.labels, resolve(comm).rank + 1, 0.0)
 
     ranks = exchange(comm, "reduce_towers", prepare)
-    return pool(Table(own_rules[0]), ranks)[0]
+    return Ledger().settle(Pool(own_rules[0]).gather(Ledger(), ranks), 0.0)[0]

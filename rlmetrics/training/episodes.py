@@ -7,7 +7,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import Array, as_array, as_floats
 from rlmetrics._base.checks import as_list, describe, whole_number
-from rlmetrics._ledger.outline import NUMBER, Claims, Outline
+from rlmetrics._ledger.keys import NUMBER, Outline
 from rlmetrics._ledger.rules import compile_pattern
 from rlmetrics.intervals import split_evenly
 from rlmetrics.training._infos import (
@@ -63,7 +63,6 @@ class Episodes:
             self._resetting = np.setdiff1d(self._resetting, envs)
             return
         self._sums: dict[Path, Array] = {}
-        self._outline: Outline = {}
         self._steps = 0
         self._starts = np.zeros(self._num_envs, np.int64)  # `_steps` when each episode began.
         self._resetting = np.empty(0, np.intp)
@@ -97,7 +96,6 @@ class Episodes:
 
         # Nothing has changed so far, and nothing can fail from here on.
         if claims:
-            claims.commit()
             self._sums.update({p: np.zeros(self._num_envs) for p in rewards if p not in self._sums})
         self._steps += 1
         with np.errstate(all="ignore"):
@@ -132,8 +130,8 @@ class Episodes:
             raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
         return array.astype(np.bool_, copy=False)
 
-    def _read_rewards(self, reward: Any) -> tuple[dict[Path, Array], Claims | None]:
-        """Each term's rewards, and the claims to make if some term is new."""
+    def _read_rewards(self, reward: Any) -> tuple[dict[Path, Array], bool]:
+        """Each term's rewards, and whether some term is new."""
         plain = type(reward) is np.ndarray or children(reward) is None
         if plain:
             rewards = {_PLAIN: as_floats(self._per_env("reward", reward))}
@@ -144,13 +142,13 @@ class Episodes:
                 if values is not None
             }
         if rewards.keys() <= self._sums.keys():
-            return rewards, None
+            return rewards, False
         if self._sums and plain != (_PLAIN in self._sums):
             raise ValueError("reward must be a dict of terms on every step, or on none.")
-        claims = Claims(self._outline)
-        for path in rewards:
+        claims = Outline()
+        for path in (*self._sums, *rewards):
             claims.claim(("terms", *path), NUMBER, "in this reward")
-        return rewards, claims
+        return rewards, True
 
     def _details(self, envs: Array, truncated: Array | None, infos: Any) -> list[dict[str, Any]]:
         """The parts of each record that come from outside, and so may be bad."""

@@ -15,6 +15,7 @@ COLLECTIVES = {
     "Every": lambda comm: rlm.Every(5, comm=comm)(7),
     "EverySeconds": lambda comm: rlm.EverySeconds(5, comm=comm)(),
     "reduce": lambda comm: rlm.Metrics(comm=comm).reduce(),
+    "peek": lambda comm: rlm.Metrics(comm=comm).peek(),
     "reduce_towers": lambda comm: rlm.reduce_towers([{"a": 1, comm.rank: 2}], comm=comm),
     "finalize": lambda comm: rlm.LearnerInfoBuilder(comm=comm).finalize(),
     "sync": lambda comm: rlm.Normalizer({"a": 2, "b": 3}, comm=comm).sync(),

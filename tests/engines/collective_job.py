@@ -1,5 +1,7 @@
 """The scenario on a real engine: python -m tests.engines.collective_job ENGINE [ARGUMENTS]."""
 
+import copy
+import functools
 import os
 import pickle
 import signal
@@ -49,10 +51,27 @@ def check(comm):
     os.write(1, f"passed {comm.rank}/{comm.size}\n".encode())
 
 
+def check_pickle(comm):
+    """Rank 0's pickle takes the rank of whichever process loads it."""
+    metrics = rlm.Metrics({"x": rlm.Sum()}, comm=comm)
+    metrics.add({"x": 1})
+    stored = comm.allgather(pickle.dumps(metrics))[0]
+    twin = pickle.loads(stored)
+    assert (twin.state_dict()["rank"], twin.reduce()) == (comm.rank, {"x": comm.size})
+    return stored
+
+
 def on_mpi():
     from mpi4py import MPI
 
-    check(MPI.COMM_WORLD.Dup())
+    world = MPI.COMM_WORLD
+    check(world.Dup())
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(rlm.Metrics(comm=world.Dup()))
+    between = world.Split(world.rank % 2).Create_intercomm(0, world, 1 - world.rank % 2)
+    with pytest.raises(ValueError, match=r"intercommunicator.*Merge"):
+        rlm.Metrics(comm=between)
+    assert rlm.nanmean([world.rank], between.Merge()) == (world.size - 1) / 2
 
 
 def on_torch():
@@ -60,14 +79,26 @@ def on_torch():
 
     dist.init_process_group("gloo")
     check(rlm.TorchComm())
+    stored = check_pickle(rlm.TorchComm(dist.group.WORLD))
+    for build in (rlm.Metrics, functools.partial(rlm.Checkpoints, "unused", print)):
+        with pytest.raises(TypeError, match=r"TorchComm\(group\)"):
+            build(comm=dist.group.WORLD)
     group = dist.new_group([1, 2])
     if dist.get_rank() == 0:
         with pytest.raises(ValueError, match="not a member"):
             rlm.TorchComm(group)
     else:
         check(rlm.TorchComm(group))
+        metrics = rlm.Metrics(comm=rlm.TorchComm(group))
+        with pytest.raises(TypeError, match="state_dict"):
+            pickle.dumps(metrics)
+        assert copy.deepcopy(metrics).reduce() == {}
     dist.barrier()
     dist.destroy_process_group()
+    without_a_group = pickle.loads(stored)
+    assert without_a_group.peek(local=True) == {"x": 1}
+    with pytest.raises(ValueError, match="init_process_group"):
+        without_a_group.reduce()
 
 
 def on_jax(address, rank):
@@ -76,6 +107,7 @@ def on_jax(address, rank):
     jax.config.update("jax_platforms", "cpu")
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     check(rlm.JaxComm())
+    check_pickle(rlm.JaxComm())
 
 
 def on_torch_with_a_death(address, rank):

@@ -4,6 +4,7 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import check_reducer, run_ranks
+from tests.stored_subclasses import Scaled
 from tests.support import shared_error, through_json
 
 
@@ -85,3 +86,46 @@ def test_the_default_repr_shows_every_setting_in_a_fixed_order():
     reducer = Distinct(key={"b", "a"})
     reducer._hidden = 1
     assert repr(reducer) == """Distinct(most=9, key=["'a'", "'b'"], _hidden=1)"""
+
+
+@pytest.mark.parametrize(
+    ("parent", "arguments"),
+    [(rlm.Last, ()), (rlm.Window, (1,)), (rlm.Lifetime, ()), (rlm.Lifetime, (rlm.Last(),))],
+)
+def test_an_override_of_partial_is_honoured_and_steps_still_count(parent, arguments):
+    class Absolute(parent):
+        def partial(self, values, weights):
+            return super().partial(abs(values), weights)
+
+    metrics = rlm.Metrics({"x": Absolute(*arguments)})
+    metrics.add({"x": -3}, step=2)
+    metrics.add({"x": 0}, step=1)
+    metrics.merge(metrics.drain())
+    assert metrics.reduce() == {"x": 3}
+    check_reducer(Absolute(*arguments))
+
+
+@pytest.mark.parametrize("wrap", [lambda of: of, rlm.Lifetime, lambda of: {"a": rlm.Window(2, of)}])
+def test_the_settings_of_a_subclass_are_compared(wrap):
+    def build(k, comm=None):
+        metrics = rlm.Metrics({"x": wrap(Scaled(k))}, comm=comm)
+        metrics.add({"x": 1})
+        return metrics
+
+    error = shared_error(lambda comm: build([1, 100][comm.rank], comm).reduce(), 2)
+    assert "k=1" in str(error)
+    assert "k=100" in str(error)
+    build(1).load_state_dict(build(1).state_dict())
+    with pytest.raises(ValueError, match=r"with k=1, and now by .* with k=100"):
+        build(100).load_state_dict(build(1).state_dict())
+
+
+def test_a_module_name_earns_no_trust():
+    class Doubled(rlm.Sum):
+        __module__ = rlm.Sum.__module__
+
+        def merge(self, left, right):
+            raise ValueError("never")
+
+    with pytest.raises(ValueError, match="never"):
+        rlm.Metrics({"x": Doubled()}).add({"x": 1})

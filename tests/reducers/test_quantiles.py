@@ -33,7 +33,7 @@ def quantiles(parts):
 
 def test_unsorted_values_and_key_names():
     result = rlm.reduce_towers([{"t": [30, 10, 20]}], rules={"t": rlm.Quantiles(0.5, 0.99, 0.999)})
-    assert_same(result["t"], {"p50": 20, "p99": 29.8, "p99.9": 29.98})
+    assert_same(result["t"], {"p50": 20.0, "p99": 29.8, "p99.9": 29.98})
 
 
 @given(st.sampled_from([1, 2, 5, 100, 1024]), st.sampled_from(list(DATA)), st.data())

@@ -88,3 +88,35 @@ def test_scalars_and_arrays_keep_their_order():
     for leaf in (1, [10, 100], 1000, [10_000], 100_000):
         metrics.add({"x": leaf})
     assert metrics.reduce() == {"x": 111_100}
+
+
+@given(st.lists(st.sampled_from(["add", "add", "drain", "merge"])))
+def test_merging_back_ones_own_drains_changes_nothing(events):
+    metrics, drained, count = rlm.Metrics(RULES), [], 0
+    for event in ("add", *events, "merge"):
+        if event == "add":
+            add(metrics, count := count + 1)
+        elif event == "drain":
+            drained.append(metrics.drain())
+        while event == "merge" and drained:
+            metrics.merge(drained.pop(0))
+    assert newest(metrics) == list(range(1, count + 1))[-4:]
+
+
+def test_a_window_goes_on_after_its_own_drain():
+    metrics = rlm.Metrics({"x": rlm.Window(3, of=rlm.Concat())})
+    for value in range(1, 9):
+        metrics.add({"x": value})
+        if value == 4:
+            metrics.merge(metrics.drain())
+    assert metrics.reduce()["x"].tolist() == [6, 7, 8]
+
+
+@pytest.mark.parametrize("between", [repr, id])
+@pytest.mark.parametrize("last", [2**53 + 1, 2**70, 0.25])
+def test_the_last_value_is_exact_whenever_it_was_folded(between, last):
+    metrics = rlm.Metrics({"x": rlm.Last()})
+    for value in (0.5, 1, last):
+        metrics.add({"x": value})
+        between(metrics)
+    assert repr(metrics.reduce()) == repr({"x": last})

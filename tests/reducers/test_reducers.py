@@ -34,7 +34,7 @@ def test_the_laws(reducer):
 def test_merging_many_at_once_equals_merging_pairs(reducer, values, data):
     parts = data.draw(shards(np.array(values)))
     partials = [reducer.partial(p, None) if len(p) else reducer.empty() for p in parts]
-    partials = [reducer._signed(p, data.draw(st.integers(1, 5))) for p in partials]
+    partials = [reducer._renamed(p, 0, data.draw(st.integers(1, 5))) for p in partials]
     paired = reducer.empty()
     for partial in partials:
         paired = reducer.merge(paired, partial)
@@ -48,12 +48,12 @@ def test_merging_many_at_once_equals_merging_pairs(reducer, values, data):
         (rlm.Min(), [1, "absent", NAN, 8]),
         (rlm.Last(), [3, "absent", NAN, 8]),
         (rlm.Sum(), [4, 0, 0, 8]),
-        (rlm.Rate(), [2, 0, 0, 4]),
-        (rlm.Window(2), [2, 2, 2, 5.5]),
+        (rlm.Rate(), [2.0, 0.0, 0.0, 4.0]),
+        (rlm.Window(2), [2.0, 2.0, 2.0, 5.5]),
         (rlm.Window(2, of=rlm.Sum()), [4, 4, 4, 11]),
         (rlm.Lifetime(), [4, 4, 4, 12]),
-        (rlm.Lifetime(rlm.Mean()), [2, 2, 2, 4]),
-        (rlm.Ema(0.75), [2, 2, 2, 3.5]),
+        (rlm.Lifetime(rlm.Mean()), [2.0, 2.0, 2.0, 4.0]),
+        (rlm.Ema(0.75), [2.0, 2.0, 2.0, 3.5]),
     ],
     ids=repr,
 )
@@ -90,7 +90,7 @@ def test_stats_take_weights_as_frequencies():
 def test_weights_only_mask_the_other_reducers():
     rules = {"sum": rlm.Sum(), "last": rlm.Last(), "q": rlm.Quantiles(0.5), "cat": rlm.Concat()}
     result = rlm.reduce_towers([dict.fromkeys(rules, (1, 3, 9))], weights=[[5, 1, 0]], rules=rules)
-    assert_same(result, {"sum": 4, "last": 3, "q": {"p50": 2}, "cat": np.array([1, 3, 9])})
+    assert_same(result, {"sum": 4, "last": 3, "q": {"p50": 2.0}, "cat": np.array([1, 3, 9])})
 
 
 def test_mean_over_the_first_axis():
@@ -188,10 +188,10 @@ def test_rows_that_clash_with_a_standing_value_are_refused_as_they_come(standing
     metrics, worker = (rlm.Metrics({"x": standing(of)}) for _ in range(2))
     metrics.add({"x": [[1, 2]]})
     before = metrics.reduce()
-    metrics.add({"loss": 1})
+    metrics.add({"loss": 1.0})
     worker.add({"x": [[1, 2, 3]]})
     for call in (lambda: metrics.merge(worker.drain()), lambda: metrics.add({"x": [1]})):
         with pytest.raises(ValueError, match=r"'x'.* cannot join rows of shape \(2,\)"):
             call()
     metrics.add({"x": []})
-    assert_same(metrics.reduce(), {**before, "loss": 1})
+    assert_same(metrics.reduce(), {**before, "loss": 1.0})

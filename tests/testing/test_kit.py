@@ -1,6 +1,7 @@
 """The checks can fail, each for its own law."""
 
 import collections
+import math
 import pickle
 
 import numpy as np
@@ -95,3 +96,24 @@ def test_the_strategies_reach_the_hard_cases():
     assert find(shards([1, 2]), lambda parts: len(parts) > 2 and [] in parts)
     assert find(metric_trees(), lambda tree: "/" in "".join(rlm.flatten_tree(tree)))
     assert find(metric_trees(), lambda tree: "nan" in repr(tree))
+
+
+def test_a_reducer_with_a_narrower_domain():
+    class LogSum(rlm.Sum):
+        def partial(self, values, weights):
+            return sum(map(math.log, values))
+
+    with pytest.raises(ValueError, match=r"math domain|expected a positive"):
+        check_reducer(LogSum())
+    check_reducer(LogSum(), values=[0.5, 2, 9])
+    with pytest.raises(AssertionError, match="identity"):
+        check_reducer(broken(empty=lambda self: 1), values=range(3))
+    for values in ([], [math.nan]):
+        with pytest.raises(ValueError, match="values must"):
+            check_reducer(LogSum(), values=values)
+
+
+def test_a_reducer_that_gives_other_results_through_metrics_fails():
+    by_accident = broken(_result_after=lambda self, partial, seconds: partial + 1)
+    with pytest.raises(AssertionError, match="agreement with Metrics"):
+        check_reducer(by_accident)

@@ -38,7 +38,7 @@ def build(*steps, devices=1, comm=None):
 def test_arrays_keep_their_shape_across_steps_but_not_across_towers():
     a, b = {"x": np.array([1.0, NAN]), "max_x": np.arange(2)}, {"x": np.array([3.0, 5.0])}
     assert_same(build(a, b), {"x": np.array([2.0, 5.0]), "max_x": 1})
-    assert_same(build(towers(a, b), devices=2), {"x": 3, "max_x": 1})
+    assert_same(build(towers(a, b), devices=2), {"x": 3.0, "max_x": 1})
     assert build(b, {"x": np.ones(1)}) == {"x": 3}
 
 
@@ -66,7 +66,7 @@ def test_tensors():
     torch = need("torch")
     x = torch.tensor([1.0, 3.0], requires_grad=True)
     result = build(towers({"x": x[0], "td_error": x}, {"x": x[1]}, extra=x), devices=2)
-    assert_same(result, {"x": 2, "td_error": np.array([1, 3]), "extra": np.array([1, 3])})
+    assert_same(result, {"x": 2.0, "td_error": np.array([1.0, 3]), "extra": np.array([1.0, 3])})
 
 
 def test_structures_keep_their_type():
@@ -129,7 +129,7 @@ def test_adding_after_finalize():
 def test_steps_of_all_ranks():
     steps = [[{"x": 1, "td_error": [1]}] * 3, [], [{"x": 5, "td_error": [2]}]]
     results = run_ranks(lambda comm: build(*steps[comm.rank], comm=comm), 3)
-    assert_same(results, [{"x": 2, "td_error": np.array([1, 1, 1, 2])}] * 3)
+    assert_same(results, [{"x": 2.0, "td_error": np.array([1, 1, 1, 2])}] * 3)
     error = shared_error(lambda comm: build({"x": [1, "a"][comm.rank]}, comm=comm), 2)
     assert "on rank 1: 'x' is a number" in str(error)
 
@@ -154,3 +154,20 @@ def test_the_fast_path_equals_the_plain_one(pairs, other):
     assert [(k, type(v)) for k, v in (fast or {}).items()] == [
         (k, type(v)) for k, v in (plain or {}).items()
     ]
+
+
+def test_the_multi_agent_call_takes_rllibs_keyword_and_ours():
+    builder = rlm.LearnerInfoBuilder()
+    builder.add_learn_on_batch_results_multi_agent(all_policies_results={"p": {"x": 1}})
+    builder.add_learn_on_batch_results_multi_agent(results={"p": {"x": 3}})
+    for arguments in ({}, {"results": {}, "all_policies_results": {}}):
+        with pytest.raises(TypeError, match="results"):
+            builder.add_learn_on_batch_results_multi_agent(**arguments)
+    assert builder.finalize() == {"p": {"x": 2}}
+
+
+@pytest.mark.parametrize("view", [dict.values, dict.keys, dict.items])
+@pytest.mark.parametrize("wrap", [lambda result: result, towers])
+def test_a_view_of_a_dict_is_refused_by_name(view, wrap):
+    with pytest.raises(TypeError, match="'d'"):
+        build(wrap({"d": view({"a": 1.0})}))

@@ -8,7 +8,7 @@ from tests.support import assert_same, shared_error
 
 def test_per_sample_values_are_not_averaged():
     towers = [{"loss": 1, "td_error": [1, 2]}, {"loss": 3, "td_error": [3]}]
-    wanted = {"loss": 2, "td_error": np.array([1, 2, 3])}
+    wanted = {"loss": 2.0, "td_error": np.array([1, 2, 3])}
     assert_same(rlm.reduce_towers(towers), wanted)
     assert_same(run_ranks(lambda c: rlm.reduce_towers([towers[c.rank]], comm=c), 2), [wanted] * 2)
     assert rlm.reduce_towers(towers, rules={"td_error": rlm.Max()})["td_error"] == 3
@@ -20,7 +20,7 @@ def test_none_hides_nothing_and_a_late_key_is_kept():
 
 def test_weights():
     result = rlm.reduce_towers([{"a": 1, "td_error": [7]}, {"a": 5}], weights=np.array([0, 3]))
-    assert_same(result, {"a": 5, "td_error": np.array([7])})
+    assert_same(result, {"a": 5.0, "td_error": np.array([7])})
     assert rlm.reduce_towers([{"a": 1}, {"a": 5}], weights=[3, 1]) == {"a": 2}
 
 

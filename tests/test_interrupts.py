@@ -1,0 +1,207 @@
+"""Whenever Ctrl-C comes, a call is whole or undone, and the object goes on working."""
+
+import contextlib
+import copy
+import itertools
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import rlmetrics as rlm
+from rlmetrics._ledger import book
+from rlmetrics.testing import run_ranks
+from tests.stored_subclasses import Count
+from tests.support import NAN, Clock, Counting, assert_same
+
+RULES = {
+    "ever": rlm.Lifetime(),
+    "views": {"new": rlm.Stats(), "tail": rlm.Window(3, rlm.Concat())},
+    "own": Count(0),
+    "array": rlm.Window(2),
+}
+MIXED = {"ever": 1, "a": {"loss": NAN}, "views": 2, "own": 1, "array": np.ones(600), "text": "x"}
+
+
+def busy(comm=None):
+    metrics = rlm.Metrics(RULES, comm=comm, clock=Clock())
+    metrics.add({**MIXED, "moves": 1.0})
+    metrics.reduce()
+    for _ in range(2):
+        metrics.add({"loss": 1.0, "ever": 2.0})
+    metrics.add({**MIXED, "views": 3})
+    return metrics
+
+
+def drained():
+    worker = rlm.Metrics(RULES, clock=Clock())
+    worker.add({**MIXED, "new": 1, "moves": {"down": 1}})
+    return worker.drain()
+
+
+def other_state():
+    metrics = busy()
+    metrics.reduce()
+    return metrics.state_dict()
+
+
+def folding_add(metrics, _):
+    metrics._book._limit = 0
+    metrics.add({"loss": 5.0, "ever": 5.0})
+
+
+CALLS = {
+    "add known floats": (lambda m, _: m.add({"loss": 5.0, "ever": 5.0}, weight=2, step=1), list),
+    "add with a fold": (folding_add, list),
+    "add anything": (lambda m, _: m.add({**MIXED, "new": [1, 2]}), list),
+    "add a key that moves": (lambda m, _: m.add({"ever": 1, "moves": {"down": 1}}), list),
+    "reduce": (lambda m, _: m.reduce(), list),
+    "peek": (lambda m, _: m.peek(), list),
+    "drain": (lambda m, _: m.drain(), list),
+    "merge": (lambda m, partial: m.merge(partial, partial), drained),
+    "load_state_dict": (lambda m, state: m.load_state_dict(state), other_state),
+}
+
+
+def interrupt_at(point, call, *arguments):
+    """Raise at the given point where CPython looks for signals. Tell whether there was one."""
+    points = itertools.count()
+
+    def profile(frame, event, argument):
+        # What is raised while a generator is thrown away is only printed, as Python does with any.
+        discarded = event == "call" and frame.f_code.co_flags & 0x20 and frame.f_lasti > 4
+        if event in ("call", "c_return") and not discarded and next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        call(*arguments)
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+def what_follows(metrics):
+    """All that a user could see from here on. Another thread looks, so no lock may be held."""
+
+    def look(_):
+        metrics.add({"loss": 3.0, "ever": 1.0})
+        return repr([metrics.reduce(), metrics.skipped_nans, metrics.reduce()])
+
+    return run_ranks(look, 1)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "wrap"), [*((name, None) for name in CALLS), ("reduce", Counting), ("peek", Counting)]
+)
+def test_an_interrupt_at_any_point_leaves_the_call_whole_or_undone(name, wrap):
+    (call, make), seen = CALLS[name], set()
+    argument, comm = make(), wrap and wrap(rlm.LocalComm())
+    whole = busy(comm)
+    call(whole, argument)
+    allowed = {what_follows(whole), what_follows(busy(comm))}
+    for point in itertools.count():
+        metrics = busy(comm)
+        interrupted = interrupt_at(point, call, metrics, argument)
+        seen.add(what_follows(metrics))
+        assert seen <= allowed, f"at point {point}"
+        if not interrupted:
+            break
+    assert seen == allowed
+    assert len(seen) == (1 if name == "peek" else 2)
+
+
+@contextlib.contextmanager
+def ctrl_c_after(seconds):
+    """A real signal. It borrows the timer of the tests' time-out, and hands it back."""
+
+    def ring(*_):
+        raise KeyboardInterrupt
+
+    remaining, _ = signal.setitimer(signal.ITIMER_REAL, 0)
+    before = signal.signal(signal.SIGALRM, ring)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            yield
+            time.sleep(1)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+        signal.setitimer(signal.ITIMER_REAL, remaining)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("size", [1, 200])
+def test_real_signals_lose_no_value_and_split_no_call(size):
+    rules, chooser = {"*": rlm.Lifetime()}, random.Random(0)
+    tree = {"a": 1, "b": 1, "c": np.ones(size, int), "d": np.ones(size, int)}
+    for _ in range(1000 if os.environ.get("CI") else 200):
+        metrics, spare, finished = rlm.Metrics(rules), rlm.Metrics(rules), 0
+        metrics.add(tree)
+        state = metrics.state_dict()
+        spare.load_state_dict(state)
+        with mock.patch.object(book, "_BLOCK", 500), ctrl_c_after(chooser.uniform(2e-4, 2e-3)):
+            for finished in range(200):
+                metrics.add(tree)
+                finished += 1
+                [metrics.reduce, metrics.peek, list][finished % 3]()
+                spare.merge(spare.drain()) if finished % 2 else spare.load_state_dict(state)
+        result, left = run_ranks(lambda _, pair=(metrics, spare): [m.reduce() for m in pair], 1)[0]
+        count = result["a"]
+        assert count - 1 in (finished, finished + 1)
+        assert result == {"a": count, "b": count, "c": size * count, "d": size * count}
+        assert left in ({"a": 1, "b": 1, "c": size, "d": size}, {})  # A drain's result can be lost.
+
+
+def test_ctrl_c_while_add_waits_for_another_thread():
+    class Slow:
+        def __array__(self, dtype=None, copy=None):
+            inside.set()
+            release.wait(30)
+            return np.ones(1)
+
+    metrics, inside, release = rlm.Metrics(), threading.Event(), threading.Event()
+    other = threading.Thread(target=metrics.add, args=({"x": Slow()},))
+    other.start()
+    inside.wait(30)
+    with ctrl_c_after(0.05):  # Any other error would pass through.
+        metrics.add({"x": 9.0})
+    release.set()
+    other.join()
+    assert metrics.reduce() == {"x": 1}
+
+
+@pytest.mark.parametrize("rules", [None, {"n": rlm.Lifetime()}])
+@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("via", [lambda metrics: metrics, copy.deepcopy])
+def test_a_reduce_that_ends_on_only_some_ranks_fails_the_next_on_all(rules, earlier, via):
+    class Struck(Counting):
+        def allgather(self, obj):
+            everyone = super().allgather(obj)
+            if self.rank == 0 and self.calls == earlier + 1:
+                raise KeyboardInterrupt
+            return everyone
+
+    def rank(comm):
+        metrics = rlm.Metrics(rules, comm=Struck(comm))
+        for _ in range(earlier):
+            metrics.reduce()
+        metrics.add({"n": 1})
+        with contextlib.suppress(KeyboardInterrupt):
+            metrics.reduce()
+        metrics = via(metrics)
+        for call in (metrics.reduce, metrics.peek, metrics.reduce):
+            with pytest.raises(ValueError, match="interrupted on rank 0"):
+                call()
+        metrics.reset()
+        metrics.add({"n": 3})
+        return metrics.reduce()
+
+    assert_same(run_ranks(rank, 2), [{"n": 6 if rules else 3.0}] * 2)
