@@ -1,28 +1,33 @@
 """Turn the steps of a vector env into episodes."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rlmetrics._base.arrays import Array, as_array, as_floats
+from rlmetrics._base.arrays import Array, as_array, from_numbers
 from rlmetrics._base.checks import as_list, describe, whole_number
-from rlmetrics._ledger.keys import NUMBER, Outline
 from rlmetrics._ledger.rules import compile_pattern
 from rlmetrics.intervals import split_evenly
-from rlmetrics.training._infos import (
-    check_infos,
-    check_terms_are_final,
-    final_info,
-    is_mask,
-    scalars,
-)
-from rlmetrics.trees import Path, check_depth, children, leaves, name_of, nest
+from rlmetrics.training._infos import FinalInfos, Info, Shape, check_infos, has_other_env_ids
+from rlmetrics.training._steps import PLAIN, check_paths, read_envs, read_flags, read_rewards
+from rlmetrics.training._tally import NO_ENVS, Ends, Tally, advance, advance_rollout
+from rlmetrics.trees import Path, name_of, nest
 
 _MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = dict(zip(("NextStep", "SameStep", "Disabled"), _MODES))
 
-_PLAIN: Path = ()  # The path of a reward that is not a dict of terms.
+_ENV_ID_WARNING = (
+    "infos has an env_id that does not count up from 0. If the rows are other envs on each step, "
+    "these episodes are wrong: build Episodes for all envs, and pass envs=infos['env_id']. If row "
+    "i is always env i, pass envs=range(num_envs)."
+)
+
+Reward = ArrayLike | Mapping[Any, Any]
+Infos = Info | Sequence[Info] | Array
 
 
 class Episodes:
@@ -35,10 +40,19 @@ class Episodes:
     >>> episodes = Episodes(2, autoreset="same_step")
     >>> episodes.step([1.0, 0.5], terminated=[False, True])
     {1: {'return': 0.5, 'length': 1, 'truncated': False}}
+    >>> episodes.collect([1.0, 0.5], terminated=[True, True])["return"].tolist()
+    [2.0, 0.5]
     """
 
+    _warned = False  # About an `env_id` in the infos.
+
     def __init__(
-        self, num_envs: int, *, autoreset: Any, limit: int | None = None, ignore: Iterable[str] = ()
+        self,
+        num_envs: int,
+        *,
+        autoreset: Literal["next_step", "same_step", "disabled"] | Enum,
+        limit: int | None = None,
+        ignore: Iterable[str] = (),
     ) -> None:
         self._num_envs = whole_number("num_envs", num_envs, minimum=1)
         self._mode = _read_mode(autoreset)
@@ -47,136 +61,167 @@ class Episodes:
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"ignore must hold strings, got {describe(ignore)}.")
         self._ignore = [compile_pattern(pattern) for pattern in patterns]
-        self._resetting: Array  # The envs whose next step is only a reset.
+        self._tally: Tally
         self.reset()
 
     @property
     def finished(self) -> bool:
         """Whether every env has met its quota. Without a `limit`, never."""
-        return self._quotas is not None and not self._quotas.any()
+        return self._tally.quotas is not None and not self._tally.quotas.any()
 
-    def reset(self, mask: Any = None) -> None:
+    def reset(self, mask: ArrayLike | None = None) -> None:
         """Drop the unfinished episodes of the envs in `mask`, or all and restore the quotas."""
-        if mask is not None:
-            envs = np.flatnonzero(self._flags("mask", mask))
-            self._restart(envs)
-            self._resetting = np.setdiff1d(self._resetting, envs)
+        if mask is None:
+            limit, count = self._limit, self._num_envs
+            quotas = None if limit is None else np.array(split_evenly(limit, count))
+            self._tally = Tally({}, 0, np.zeros(count, np.int64), NO_ENVS, quotas)
             return
-        self._sums: dict[Path, Array] = {}
-        self._steps = 0
-        self._starts = np.zeros(self._num_envs, np.int64)  # `_steps` when each episode began.
-        self._resetting = np.empty(0, np.intp)
-        self._quotas = None
-        if self._limit is not None:
-            self._quotas = np.array(split_evenly(self._limit, self._num_envs))
+        dropped = read_flags("mask", mask, (self._num_envs,))
+        sums, steps, starts, resetting, quotas = self._tally
+        sums = {path: np.where(dropped, 0.0, totals) for path, totals in sums.items()}
+        starts = np.where(dropped, steps, starts)
+        self._tally = Tally(sums, steps, starts, resetting[~dropped[resetting]], quotas)
 
     def step(
-        self, reward: Any, terminated: Any, truncated: Any = None, infos: Any = None
+        self,
+        reward: Reward,
+        terminated: ArrayLike,
+        truncated: ArrayLike | None = None,
+        infos: Infos | None = None,
+        *,
+        envs: ArrayLike | None = None,
     ) -> dict[int, dict[str, Any]]:
-        """Take one step of all envs, and return `{env index: record}` for the episodes that end."""
-        rewards, claims = self._read_rewards(reward)
-        ended = self._flags("terminated", terminated)
+        """Take one step, and return `{env index: record}` for the episodes that end.
+
+        Each argument has a row for every env, or else for each env index in `envs`.
+        """
+        return self._take(reward, terminated, truncated, infos, envs, False)
+
+    def collect(
+        self,
+        reward: Reward,
+        terminated: ArrayLike,
+        truncated: ArrayLike | None = None,
+        infos: Infos | None = None,
+        *,
+        envs: ArrayLike | None = None,
+    ) -> dict[str, Any]:
+        """As `step`, but return one record of arrays for all episodes that end, or `{}` for none.
+
+        With n rows, the shape (n,) is one step and (T, n) is a rollout of T steps.
+        """
+        return self._take(reward, terminated, truncated, infos, envs, True)
+
+    def _take(
+        self, reward: Any, terminated: Any, truncated: Any, infos: Any, envs: Any, joined: bool
+    ) -> dict[Any, Any]:
+        shape: Shape = (self._num_envs,)
+        if envs is not None:
+            envs = read_envs(envs, self._num_envs, rollout=joined)
+            shape = envs.shape
+        if joined and (terminated := as_array("terminated", terminated)).shape[1:2] == shape:
+            shape = terminated.shape[:2]
+            envs = None if envs is None else np.broadcast_to(envs, shape)
+        ended = read_flags("terminated", terminated, shape)
         if truncated is not None:
             if type(truncated) is list and truncated and isinstance(truncated[0], Mapping):
                 raise TypeError(
                     "truncated must hold bools, got a list of dicts. Pass it as infos=."
                 )
-            truncated = self._flags("truncated", truncated)
+            truncated = read_flags("truncated", truncated, shape)
             ended = ended | truncated
+        tally, same_step = self._tally, self._mode == "same_step"
+        rewards = read_rewards(reward, ended, same_step)
+        if not rewards.keys() <= tally.sums.keys():
+            tally = self._with_terms(rewards)
         if infos is not None:
-            check_infos(infos, self._num_envs)
-        if self._mode == "same_step" and isinstance(reward, Mapping):
-            check_terms_are_final(reward, ended)
-        if len(self._resetting):
-            ended = ended.copy()
-            ended[self._resetting] = False
-        (envs,) = ended.nonzero()
-        counted = envs if self._quotas is None else envs[self._quotas[envs] > 0]
-        details = self._details(counted, truncated, infos) if len(counted) else []
-
-        # Nothing has changed so far, and nothing can fail from here on.
-        if claims:
-            self._sums.update({p: np.zeros(self._num_envs) for p in rewards if p not in self._sums})
-        self._steps += 1
+            check_infos(infos, shape)
+            if envs is None and not self._warned and has_other_env_ids(infos, shape):
+                warnings.warn(_ENV_ID_WARNING, stacklevel=3)
+                self._warned = True
+        result: dict[Any, Any] = {}
+        move = advance if len(shape) == 1 else advance_rollout
         with np.errstate(all="ignore"):
-            for path, values in rewards.items():
-                np.add(self._sums[path], values, out=self._sums[path], where=values == values)
-        self._restart(self._resetting)
-        records = self._records(counted, details) if details else {}
-        self._restart(envs)
-        if self._quotas is not None:
-            self._quotas[counted] -= 1
-        if self._mode == "next_step":
-            self._resetting = envs
-        return records
+            tally, ends = move(tally, rewards, ended, envs, self._mode == "next_step")
+            if ends:
+                finals = None
+                if infos is not None:
+                    finals = FinalInfos(infos, ends.places, shape, self._ignore, same_step)
+                build = _joined_record if joined else _records
+                result = build(tally, ends, _columns(tally, ends, truncated, finals), finals)
+        self._tally = tally  # Only now, since the infos may have been bad.
+        return result
 
-    def _restart(self, envs: Array) -> None:
-        if len(envs):
-            self._starts[envs] = self._steps
-            for sums in self._sums.values():
-                sums[envs] = 0.0
-
-    def _per_env(self, what: str, values: Any) -> Array:
-        array = as_array(what, values)
-        if array.shape != (self._num_envs,):
-            raise ValueError(
-                f"{what} must have shape ({self._num_envs},), one for each env, got {array.shape}."
-            )
-        return array
-
-    def _flags(self, what: str, values: Any) -> Array:
-        array = self._per_env(what, values)
-        if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
-            raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
-        return array.astype(np.bool_, copy=False)
-
-    def _read_rewards(self, reward: Any) -> tuple[dict[Path, Array], bool]:
-        """Each term's rewards, and whether some term is new."""
-        plain = type(reward) is np.ndarray or children(reward) is None
-        if plain:
-            rewards = {_PLAIN: as_floats(self._per_env("reward", reward))}
-        else:
-            rewards = {
-                path: as_floats(self._per_env(f"reward {name_of(path)!r}", values))
-                for path, values in leaves(_without_masks(reward, ()))
-                if values is not None
-            }
-        if rewards.keys() <= self._sums.keys():
-            return rewards, False
-        if self._sums and plain != (_PLAIN in self._sums):
+    def _with_terms(self, paths: Iterable[Path]) -> Tally:
+        sums = self._tally.sums
+        sums = sums | {path: np.zeros(self._num_envs) for path in paths if path not in sums}
+        if PLAIN in sums and len(sums) > 1:
             raise ValueError("reward must be a dict of terms on every step, or on none.")
-        claims = Outline()
-        for path in (*self._sums, *rewards):
-            claims.claim(("terms", *path), NUMBER, "in this reward")
-        return rewards, True
+        check_paths("terms", sums)
+        return self._tally._replace(sums=sums)
 
-    def _details(self, envs: Array, truncated: Array | None, infos: Any) -> list[dict[str, Any]]:
-        """The parts of each record that come from outside, and so may be bad."""
-        flags = [False] * len(envs) if truncated is None else truncated[envs].tolist()
-        details: list[dict[str, Any]] = [{"truncated": flag} for flag in flags]
-        if infos is not None:
-            for env, detail in zip(envs.tolist(), details):
-                info = final_info(infos, env, self._num_envs, same_step=self._mode == "same_step")
-                if truncated is None:
-                    detail["truncated"] = bool(info.get("TimeLimit.truncated", False))
-                detail["info"] = nest(scalars(info, self._ignore))
-        return details
+    # A pickle has the tally's fields as attributes, and so names no private module.
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self).copy()
+        return {f"_{name}": value for name, value in state.pop("_tally")._asdict().items()} | state
 
-    def _records(self, envs: Array, details: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
-        columns = [sums[envs].tolist() for sums in self._sums.values()]
-        lengths = (self._steps - self._starts[envs]).tolist()
-        terms = list(zip(*columns)) or [()] * len(envs)
-        records = {
-            env: {"return": sum(sums, 0.0), "length": length, **detail}
-            for env, sums, length, detail in zip(envs.tolist(), terms, lengths, details)
-        }
-        if _PLAIN not in self._sums:
-            for record, sums in zip(records.values(), terms):
-                record["terms"] = nest(zip(self._sums, sums))
-        return records
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._tally = Tally(*(vars(self).pop(f"_{name}") for name in Tally._fields))
 
 
-def _read_mode(autoreset: Any) -> str:
+def _columns(
+    tally: Tally, ends: Ends, truncated: Array | None, finals: FinalInfos | None
+) -> dict[str, Array]:
+    if truncated is not None:
+        flags = truncated.take(ends.places)
+    else:
+        flags = np.zeros(len(ends.places), np.bool_)
+        if finals and finals.timed_out:
+            flags[[episode for episode, flag in finals.timed_out.items() if flag]] = True
+    returns = ends.sums[0] if PLAIN in tally.sums else sum(ends.sums, np.zeros(len(flags)))
+    return {"return": returns, "length": ends.lengths, "truncated": flags}
+
+
+def _records(
+    tally: Tally, ends: Ends, columns: dict[str, Array], finals: FinalInfos | None
+) -> dict[int, dict[str, Any]]:
+    rows = zip(*[column.tolist() for column in columns.values()])
+    records = [{"return": total, "length": n, "truncated": flag} for total, n, flag in rows]
+    if finals:
+        for i, record in enumerate(records):
+            record["info"] = nest([(path, of[i]) for path, of in finals.values.items() if i in of])
+    if PLAIN not in tally.sums:
+        terms = list(zip(*[column.tolist() for column in ends.sums])) or [()] * len(records)
+        for record, sums in zip(records, terms):
+            record["terms"] = nest(zip(tally.sums, sums))
+    return dict(zip(ends.envs.tolist(), records))
+
+
+def _joined_record(
+    tally: Tally, ends: Ends, columns: dict[str, Any], finals: FinalInfos | None
+) -> dict[str, Any]:
+    if finals:
+        check_paths("info", finals.values)
+        columns["info"] = nest((path, _join(path, of)) for path, of in finals.values.items())
+    if PLAIN not in tally.sums:
+        columns["terms"] = nest(zip(tally.sums, ends.sums))
+    return columns
+
+
+def _join(path: Path, by_episode: dict[int, Any]) -> Any:
+    """Numbers as an array, or the last of strings."""
+    values = [by_episode[episode] for episode in sorted(by_episode)]
+    kinds = set(map(type, values))
+    if str in kinds and len(kinds) > 1:
+        raise ValueError(
+            f"{name_of(('info', *path))!r} is a string in one episode but a number in another. "
+            "Give one of them another key, or list it in ignore."
+        )
+    return values[-1] if str in kinds else from_numbers(values)
+
+
+def _read_mode(autoreset: object) -> str:
     name = getattr(autoreset, "value", autoreset)
     if isinstance(name, str) and (name in _MODES or name in _GYMNASIUM_MODES):
         return _GYMNASIUM_MODES.get(name, name)
@@ -184,11 +229,3 @@ def _read_mode(autoreset: Any) -> str:
     raise error(
         f"autoreset must be one of {_MODES} or an AutoresetMode, got {describe(autoreset)}."
     )
-
-
-def _without_masks(terms: Any, path: Path) -> Any:
-    """Terms that are taken straight from Gymnasium's infos come with masks, which are no terms."""
-    if not isinstance(terms, Mapping):
-        return terms
-    check_depth(path)
-    return {k: _without_masks(v, (*path, k)) for k, v in terms.items() if not is_mask(k, terms)}

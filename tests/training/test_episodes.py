@@ -1,8 +1,13 @@
+import copy
+import dataclasses
+import pickle
+import warnings
+
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import NAN, assert_same, need
+from tests.support import INF, NAN, assert_same, need
 
 gym = need("gymnasium")
 
@@ -172,3 +177,196 @@ def test_same_step_terms_that_lack_the_final_step_are_refused():
 def test_a_discrete_terminal_observation_is_no_metric():
     infos = [{"terminal_observation": 3, "a": 1}]
     assert rlm.Episodes(1, autoreset="same_step").step([1], [1], infos=infos)[0]["info"] == {"a": 1}
+
+
+def lists(record):
+    return {name: np.asarray(value).tolist() for name, value in rlm.flatten_tree(record).items()}
+
+
+@pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
+def test_collect_equals_gymnasiums_statistics(mode):
+    wanted, metrics = [], rlm.Metrics({"*": rlm.Concat()})
+    envs = gym.vector.SyncVectorEnv([lambda: Noisy(wanted)] * 3, autoreset_mode=mode)
+    episodes = rlm.Episodes(3, autoreset=mode, ignore=["episode/t"])
+    envs.reset(seed=0)
+    for actions in np.random.default_rng(0).integers(0, 2, (200, 3)):
+        _, reward, terminated, truncated, infos = envs.step(actions)
+        metrics.add(episodes.collect(reward, terminated, truncated, infos))
+        if mode.value == "Disabled" and (terminated | truncated).any():
+            envs.reset(options={"reset_mask": terminated | truncated})
+    flat = list(map(rlm.flatten_tree, wanted))
+    assert lists(metrics.reduce()) == {name: [row[name] for row in flat] for name in flat[0]}
+
+
+@pytest.mark.parametrize(("module", "convert"), [("torch", "as_tensor"), ("jax.numpy", "asarray")])
+def test_a_rollout_of_another_librarys_arrays(module, convert):
+    array = getattr(need(module), convert)
+    infos = {"score": array([[1, 2], [3, 4]]), "log": {"level": array([0.5, 1.5])}}
+    record = rlm.Episodes(2, autoreset="same_step").collect(
+        array([[[1.0], [2.0]], [[3.0], [4.0]]]),
+        array([[0, 0], [1, 1]]),
+        infos=infos,
+        envs=array([1, 0]),
+    )
+    assert lists(record) == {
+        **{"return": [6, 4], "length": [2, 2], "truncated": [False, False]},
+        **{"info/score": [4, 3], "info/log/level": [1.5, 1.5]},
+    }
+
+
+def test_a_last_axis_of_one_is_read():
+    infos = [{}, {"episode": {"r": np.array([7.0], np.float32), "l": np.array([1], np.int32)}}]
+    records = rlm.Episodes(2, autoreset="same_step").step(
+        np.ones((2, 1)), np.array([[False], [True]]), np.zeros((2, 1)), infos
+    )
+    info = {"episode": {"r": 7.0, "l": 1}}
+    assert repr(records) == repr(
+        {1: {"return": 1.0, "length": 1, "truncated": False, "info": info}}
+    )
+
+
+def test_final_infos_may_be_an_array_of_dicts():
+    infos = {
+        "final_info": np.array([{"a": 1}, None, {"a": 3, "episode": {"r": np.ones(1)}}]),
+        "a": np.array([7, 8, 9]),
+        "episode": {"r": np.array([4.0, 5.0, 6.0])},
+    }
+    record = rlm.Episodes(3, autoreset="same_step").collect([0] * 3, [1] * 3, infos=infos)
+    assert lists(record["info"]) == {"a": [1, 8, 3], "episode/r": [4, 5, 1]}
+
+
+def test_what_describes_the_whole_batch_goes_to_each_episode():
+    infos = {"level": 3, "speed": np.ones(1), "map": "ice", "each": [1, 2.5], "other": [1, 2, 3]}
+    record = rlm.Episodes(2, autoreset="same_step").collect([0, 0], [1, 1], infos=infos)
+    assert lists(record["info"]) == {
+        "level": [3, 3],
+        "speed": [1, 1],
+        "map": "ice",
+        "each": [1, 2.5],
+    }
+
+
+@pytest.mark.parametrize("ignore", [(), "TimeLimit.*"])
+def test_collect_reads_stable_baselines3s_time_outs(ignore):
+    infos = [{"TimeLimit.truncated": True}, {}, {"TimeLimit.truncated": False}]
+    episodes = rlm.Episodes(3, autoreset="same_step", ignore=ignore)
+    record = episodes.collect([0] * 3, [1] * 3, infos=infos)
+    assert record["truncated"].tolist() == [True, False, False]
+    assert lists(record["info"]) == ({} if ignore else {"TimeLimit.truncated": [True, False]})
+
+
+def test_a_dataclass_in_an_info_is_left_out():
+    state = dataclasses.make_dataclass("State", ["x"])(np.ones(1))
+    for infos in ({"state": state, "a": np.ones(1)}, [{"state": state, "a": 1}]):
+        records = rlm.Episodes(1, autoreset="same_step").step([0], [1], infos=infos)
+        assert records[0]["info"] == {"a": 1}
+
+
+def test_no_rows_or_no_steps_change_nothing():
+    episodes = rlm.Episodes(2, autoreset="next_step")
+    episodes.step([1, 1], [0, 1])
+    assert episodes.step([], [], infos=[], envs=[]) == {}
+    assert episodes.collect(np.empty((0, 2)), np.empty((0, 2)), infos={}) == {}
+    assert episodes.step([1, 1], [1, 1]) == {0: {"return": 2, "length": 2, "truncated": False}}
+
+
+def test_infinite_and_huge_rewards_are_data():
+    rewards = [[INF, 1e308, 10**400], [-INF, 1e308, 1]]
+    record = rlm.Episodes(3, autoreset="same_step").collect(rewards, [[0] * 3, [1] * 3])
+    assert_same(record["return"], np.array([NAN, INF, INF]))
+
+
+def test_inputs_and_records_stay_the_callers():
+    episodes, buffers = rlm.Episodes(2, autoreset="next_step"), np.ones((2, 2))
+    ended, envs = np.array([True, False]), np.array([0, 1])
+    record = episodes.collect(buffers[0], ended, ended, {"a": buffers[1]}, envs=envs)
+    buffers[:], ended[:], envs[:] = 9, False, 0
+    assert lists(record) == {"return": [1], "length": [1], "truncated": [True], "info/a": [1]}
+    for column in rlm.flatten_tree(record).values():
+        column[:] = 1
+    assert episodes.step([1, 1], [1, 1]) == {1: {"return": 2, "length": 2, "truncated": False}}
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda e: pickle.loads(pickle.dumps(e))]
+)
+def test_a_copy_goes_on_by_itself(duplicate):
+    episodes = rlm.Episodes(2, autoreset="next_step", limit=3)
+    episodes.step([1, 1], [1, 0])
+    for each in (duplicate(episodes), episodes):
+        assert lists(each.collect(np.ones((2, 2)), np.ones((2, 2))))["length"] == [2, 1]
+        assert each.finished
+
+
+@pytest.mark.parametrize(
+    "infos", [{"env_id": np.array([1, 0], np.int32)}, [{"env_id": 0}, {"env_id": 3}]]
+)
+def test_rows_of_other_envs_warn_once(infos):
+    episodes = rlm.Episodes(2, autoreset="same_step")
+    with pytest.warns(UserWarning, match=r"envs=infos\['env_id'\]") as caught:
+        assert episodes.step([1, 1], [0, 0], infos=infos) == episodes.collect(
+            [1, 1], [0, 0], infos=infos
+        )
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("infos", "envs"),
+    [
+        ({"env_id": np.array([1, 0])}, range(2)),
+        ({"env_id": np.arange(2)}, None),
+        ({"env_id": np.array([0, 0]), "_env_id": np.array([True, False])}, None),
+        ({"env_id": np.array([1.0, 0.0])}, None),
+        ({"env_id": "CartPole-v1"}, None),
+        ({"env_id": 7}, None),
+        ([{"env_id": 0}, {}], None),
+    ],
+)
+def test_other_env_ids_do_not_warn(infos, envs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rlm.Episodes(2, autoreset="same_step").step([1, 1], [0, 0], infos=infos, envs=envs)
+    assert not caught
+
+
+ROLLOUT = np.ones((3, 2))
+
+
+@pytest.mark.parametrize(
+    ("call", "changes", "error", "words"),
+    [
+        ("step", {"reward": ROLLOUT, "terminated": ROLLOUT}, ValueError, r"terminated.*\(3, 2\)"),
+        ("step", {"reward": [[1, 1]]}, ValueError, r"reward must have shape \(2,\) or \(2, 1\)"),
+        ("step", {"envs": [[0, 1]]}, ValueError, r"envs must have shape \(n,\)"),
+        ("step", {"envs": [1]}, ValueError, r"terminated must have shape \(1,\)"),
+        ("step", {"envs": [1, 1]}, ValueError, "envs has env 1 twice"),
+        ("step", {"envs": [0, 2]}, ValueError, "envs must be from 0 to .*1, got 2"),
+        ("step", {"envs": [0, -1]}, ValueError, "envs must be from 0 .* got -1"),
+        ("step", {"envs": [0, 2**70]}, ValueError, "envs must be from 0"),
+        ("step", {"envs": [0.0, 1.0]}, TypeError, "envs must hold env indexes"),
+        ("step", {"envs": [False, True]}, TypeError, "envs .*flatnonzero"),
+        ("step", {"envs": 1}, ValueError, "envs must have shape"),
+        ("collect", {"reward": ROLLOUT.T}, ValueError, r"reward must have shape \(3, 2\)"),
+        ("collect", {"reward": [1, 1]}, ValueError, r"reward must have shape \(3, 2\)"),
+        ("collect", {"terminated": ROLLOUT.T}, ValueError, r"terminated .*got \(2, 3\)"),
+        ("collect", {"terminated": np.ones((3, 2, 2))}, ValueError, "terminated must have shape"),
+        ("collect", {"truncated": ROLLOUT[:2]}, ValueError, "truncated must have shape"),
+        ("collect", {"truncated": ROLLOUT * NAN}, ValueError, "truncated must hold bools"),
+        ("collect", {"envs": [[0, 1], [1, 0], [0, 0]]}, ValueError, "envs has env 0 twice"),
+        ("collect", {"envs": [[0, 1], [1, 0]]}, ValueError, r"terminated must have shape \(2, 2"),
+        ("collect", {"envs": [[[0, 1]]]}, ValueError, r"envs must have shape \(n,\) or \(T, n\)"),
+        ("collect", {"infos": [{}, {}, {}]}, TypeError, "infos of a rollout must be a dict"),
+        ("collect", {"infos": {"a": {"b": np.ones(2)}}}, ValueError, r"infos\['a/b'\].*\(3, 2\)"),
+        ("collect", {"infos": {"a": [[1, "x"]] * 3}}, ValueError, "'info/a' is a string"),
+        ("collect", {"infos": {"a": [[1, {"b": 1}]] * 3}}, ValueError, "'info/a' is a number"),
+        ("collect", {"infos": {"a/b": 1, "a": {"b": 1}}}, ValueError, "the name 'info/a/b'"),
+    ],
+)
+def test_bad_shapes_and_envs_change_nothing(call, changes, error, words):
+    episodes = rlm.Episodes(2, autoreset="next_step", limit=2)
+    episodes.step([1, 1], [0, 0])
+    before, ones = pickle.dumps(episodes), ROLLOUT if call == "collect" else ROLLOUT[0]
+    with pytest.raises(error, match=words):
+        getattr(episodes, call)(**{"reward": ones, "terminated": ones, **changes})
+    assert pickle.dumps(episodes) == before
+    assert lists(episodes.collect([1, 1], [1, 1]))["length"] == [2, 2]
