@@ -1,11 +1,13 @@
 """A running observation filter that ranks and actors can share."""
 
+import functools
 import math
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlmetrics._base import states
 from rlmetrics._base.arrays import Array, as_array, as_floats
@@ -14,10 +16,18 @@ from rlmetrics._base.codec import decode, encode
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
+from rlmetrics.training import _running
 from rlmetrics.trees import Path, leaves, name_of, nest
 
 Shape = tuple[int, ...]
 ByPath = dict[Path, Moments]  # A plain observation has the one path ().
+Observation = ArrayLike | Mapping[Any, Any]
+
+
+class Scaling(NamedTuple):
+    shift: Array
+    scale: Array
+    clip: Array
 
 
 class Normalizer:
@@ -34,7 +44,7 @@ class Normalizer:
 
     def __init__(
         self,
-        shape: Any,
+        shape: int | Sequence[int] | Mapping[Any, Any],
         *,
         comm: Communicator | None = None,
         center: bool = True,
@@ -56,56 +66,79 @@ class Normalizer:
         self._set(shared=self._blank, new=self._blank)
 
     def _set(self, *, shared: ByPath, new: ByPath) -> None:
+        self._scalings: dict[Path, tuple[Array, Array, Array, Array]] = {}
         self._shared, self._new = shared, new
-        self._in_use: ByPath | None = None
-        self._scalings: dict[Path, tuple[Any, ...]] = {}
-
-    def _current(self) -> ByPath:
-        if self._in_use is None:
-            self._in_use = _merge(self._shared, self._new)
-        return self._in_use
 
     @property
     def moments(self) -> Any:
         """The `Moments` in use for each feature, in a dict if `shape` is one."""
-        return _nested(self._current())
+        return _nested(_merge(self._shared, self._new))
 
-    def update(self, x: Any) -> None:
-        """Take in one observation or a batch, skipping NaN and infinity. It counts at once."""
-        batch = {}
+    @property
+    def scaling(self) -> Any:
+        """The arrays `(shift, scale, clip)` of a call, in a dict if `shape` is one.
+
+        `normalizer(x)` is `np.clip((x - shift) / scale, -clip, clip)`.
+
+        >>> normalizer = Normalizer((2,), clip=5)
+        >>> normalizer.update([[1, 10], [3, 30]])
+        >>> [array.tolist() for array in normalizer.scaling]
+        [[2.0, 20.0], [1.0, 10.0], [5.0, 5.0]]
+        """
+        scalings = {}
         for path, shape in self._shapes.items():
-            array = self._read(x, path)
-            rows = array.reshape(math.prod(array.shape[: array.ndim - len(shape)]), *shape)
-            infinite = np.isinf(as_floats(rows) if rows.dtype.kind == "O" else rows)
-            batch[path] = Moments.of(
-                np.where(infinite, np.nan, rows) if infinite.any() else rows, axis=0
-            )
-        self._set(shared=self._shared, new=_merge(self._new, batch))
+            with np.errstate(all="ignore"):
+                shift, scale, _, clip = self._scaling(path)
+            scalings[path] = Scaling(*(np.full(shape, part) for part in (shift, scale, clip)))
+        return _nested(scalings)
 
-    def __call__(self, x: Any) -> Any:
+    def update(self, x: Observation) -> None:
+        """Take in one observation or a batch, skipping NaN and infinity. It counts at once."""
+        new = {}
+        for path, shape in self._shapes.items():
+            rows, old = self._read(x, path), self._new[path]
+            if rows.ndim != len(shape) + 1:
+                rows = rows.reshape(math.prod(rows.shape[: rows.ndim - len(shape)]), *shape)
+            with np.errstate(all="ignore"):
+                new[path] = _running.extended(old, rows) or old.merge(_finite_moments(rows))
+        self._set(shared=self._shared, new=new)
+
+    @overload
+    def __call__(self, x: Mapping[Any, Any]) -> dict[Any, Any]: ...
+    @overload
+    def __call__(self, x: ArrayLike) -> Array: ...
+
+    def __call__(self, x: Observation) -> Any:
         """Return `(x - mean) / max(std, eps)`, clipped. It never updates."""
-        scaled = {path: self._scale(path, self._read(x, path)) for path in self._shapes}
-        return _replace(x, (), scaled)
+        results = {}
+        for path in self._shapes:
+            array = self._read(x, path)
+            dtype = array.dtype if array.dtype.kind == "f" else np.float32
+            with np.errstate(all="ignore"):
+                array = as_floats(array) if array.dtype.hasobject else array
+                scaled = _running.scaled(array, *self._scaling(path))
+                results[path] = scaled.astype(dtype, copy=False)
+        return _replace(x, (), results)
 
-    def _scale(self, path: Path, array: Array) -> Array:
+    def _scaling(self, path: Path) -> tuple[Array, Array, Array, Array]:
+        """The shift, the scale, and the bounds to clip to."""
         if path not in self._scalings:
-            moments = self._current()[path]
-            mean = moments.mean if self._center else 0.0
-            scaling: tuple[Any, ...] = mean, np.maximum(moments.std(), self._eps), self._clip
-            ready = np.asarray(moments.count >= 2)
-            if not ready.all():
-                scaling = tuple(np.where(ready, *pair) for pair in zip(scaling, (0.0, 1.0, np.inf)))
-            self._scalings[path] = scaling
-        mean, std, clip = self._scalings[path]
-        with np.errstate(all="ignore"):
-            scaled = np.asarray(as_floats(array) - mean)
-            np.divide(scaled, std, out=scaled).clip(-clip, clip, out=scaled)
-            return np.asarray(scaled, array.dtype if array.dtype.kind == "f" else np.float32)
+            shared, new = self._shared[path], self._new[path]
+            eps, low, high = _as_arrays(self._eps, -self._clip, self._clip)
+            if found := _running.mean_and_std(shared, new):
+                mean, scale = found[0], np.maximum(found[1], eps)
+            else:
+                moments = shared.merge(new)
+                ready = moments.count >= 2  # Any other feature is left as it is.
+                mean, high = np.where(ready, moments.mean, 0.0), np.where(ready, high, np.inf)
+                scale, low = np.where(ready, np.maximum(moments.std(), eps), 1.0), -high
+            self._scalings[path] = mean if self._center else np.zeros(mean.shape), scale, low, high
+        return self._scalings[path]
 
     def _read(self, x: Any, path: Path) -> Array:
         what, shape = _called("x", path), self._shapes[path]
-        array = as_array(what, _find("x", x, path))
-        if array.shape[max(array.ndim - len(shape), 0) :] != shape:
+        array = as_array(what, _find("x", x, path) if path else x)
+        if shape and array.shape[-len(shape) :] != shape:
             raise ValueError(
                 f"{what} must have shape {shape} or be a batch of that, got {array.shape}."
             )
@@ -132,15 +165,15 @@ class Normalizer:
     def drain(self) -> Any:
         """Return what is new since the last `drain`, for a driver's `merge`. It stays in use."""
         new = self._new
-        self._set(shared=self._current(), new=self._blank)
+        self._set(shared=_merge(self._shared, new), new=self._blank)
         return _nested(new)
 
-    def merge(self, *partials: Any) -> None:
+    def merge(self, *partials: Moments | Mapping[Any, Any]) -> None:
         """Put in what workers' `drain` gave."""
         news = [self._read_moments("A partial", partial) for partial in partials]
         self._set(shared=self._shared, new=_merge(self._new, *news))
 
-    def adopt(self, moments: Any) -> None:
+    def adopt(self, moments: Moments | Mapping[Any, Any]) -> None:
         """Use a driver's `moments`, along with what was seen here since the last `drain`."""
         self._set(shared=self._read_moments("moments", moments), new=self._new)
 
@@ -179,10 +212,25 @@ class Normalizer:
         )
         self._loaded = True
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _scalings={})  # Another release may have cached another form.
+
+
+@functools.lru_cache(maxsize=64)
+def _as_arrays(*numbers: float) -> list[Array]:
+    """numpy takes a 0-d array twice as fast as a Python number."""
+    return [np.array(number) for number in numbers]
+
 
 def _read_shape(path: Path, sizes: Any) -> Shape:
     sizes = sizes if isinstance(sizes, tuple | list) else (sizes,)
     return tuple(whole_number(_called("shape", path), size, minimum=0) for size in sizes)
+
+
+def _finite_moments(rows: Array) -> Moments:
+    """The plain path of `update`."""
+    infinite = np.isinf(as_floats(rows) if rows.dtype.kind == "O" else rows)
+    return Moments.of(np.where(infinite, np.nan, rows) if infinite.any() else rows, axis=0)
 
 
 def _called(name: str, path: Path) -> str:

@@ -134,3 +134,24 @@ def test_ranks_that_disagree_all_raise():
     assert "(2,) on rank 1" in str(
         shared_error(lambda c: rlm.Normalizer(1 + c.rank, comm=c).sync(), 2)
     )
+
+
+def test_the_scaling_of_features_that_are_ready_constant_and_not_ready():
+    normalizer = rlm.Normalizer(3, clip=2, eps=0.5)
+    assert [part.tolist() for part in normalizer.scaling] == [[0] * 3, [1] * 3, [INF] * 3]
+    normalizer.update([[0, 5, 1], [4, 5, NAN]])
+    scaling = normalizer.scaling
+    assert scaling.shift.tolist() == [2, 5, 0]
+    assert scaling.scale.tolist() == [2, 0.5, 1]
+    assert scaling.clip.tolist() == [2, 2, INF]
+    for part in scaling:
+        part[:] = 7
+    assert normalizer([4, 9, 50]).tolist() == [1, 2, 50]
+
+
+def test_the_scaling_has_the_shape_of_each_observation():
+    normalizer = rlm.Normalizer({"arm": {"pose": (2, 1)}, "time": ()}, center=False, clip=None)
+    normalizer.update({"arm": {"pose": [[[0], [1]], [[4], [7]]]}, "time": [1, 9]})
+    pose, time = normalizer.scaling["arm"]["pose"], normalizer.scaling["time"]
+    assert [part.tolist() for part in pose] == [[[0], [0]], [[2], [3]], [[INF], [INF]]]
+    assert [(type(part), part.tolist()) for part in time] == [(np.ndarray, n) for n in (0, 4, INF)]
