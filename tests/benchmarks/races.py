@@ -7,17 +7,16 @@ import statistics
 
 import bottleneck
 import elements
-import gymnasium as gym
 import numpy as np
 import torch
 import torchmetrics
 from ray.rllib.utils.metrics import learner_info
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from stable_baselines3.common import logger as sb3_logger
-from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 import rlmetrics as rlm
 from tests.benchmarks.harness import Race
+from tests.benchmarks.training import training
 
 RANDOM = np.random.default_rng(0)
 KEYS = [f"key_{index}" for index in range(100)]
@@ -225,72 +224,6 @@ def off_the_fast_path():
         read=(lambda result: list(result.values()),) * 2,
         tolerance=0.01,
     )
-
-
-class Replay(gym.vector.VectorEnv):
-    """A vector env that costs nothing, so that only the bookkeeping is timed."""
-
-    def __init__(self, steps):
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
-        self.num_envs, self.steps = len(steps[0][0]), iter(steps)
-
-    def reset(self, **options):
-        return None, {}
-
-    def step(self, actions):
-        return None, *next(self.steps), {}
-
-
-def episodes_race(envs):
-    steps, ended = [], np.zeros(envs, bool)
-    for _ in range(1000):
-        reward = RANDOM.normal(size=envs) * ~ended
-        ended = (RANDOM.random(envs) < 1 / 200) & ~ended
-        steps.append((reward, ended, np.zeros(envs, bool)))
-
-    def ours():
-        env, episodes, returns = Replay(steps), rlm.Episodes(envs, autoreset="next_step"), []
-        for _ in steps:
-            for episode in episodes.step(*env.step(None)[1:4]).values():
-                returns.append(episode["return"])
-        return np.array(returns)
-
-    def theirs():
-        env = gym.wrappers.vector.RecordEpisodeStatistics(Replay(steps), buffer_length=None)
-        env.reset()
-        for _ in steps:
-            env.step(None)
-        return np.array(env.return_queue)
-
-    work = f"`Episodes.step`, {envs:,} envs, 1,000 steps"
-    return Race(work, "Gymnasium `RecordEpisodeStatistics`", ours, theirs)
-
-
-def normalizer_race(envs):
-    batches = RANDOM.normal(size=(200, envs, 17)).astype(np.float32)
-
-    def ours():
-        normalizer = rlm.Normalizer(17)
-        for batch in batches:
-            normalizer.update(batch)
-            scaled = normalizer(batch)
-        return scaled
-
-    def theirs():
-        running = RunningMeanStd(shape=(17,))
-        for batch in batches:
-            running.update(batch)
-            scaled = np.clip((batch - running.mean) / np.sqrt(running.var + 1e-8), -10, 10)
-            scaled = scaled.astype(np.float32)
-        return scaled
-
-    work = f"`Normalizer` update and call, {envs:,} envs of 17 features, 200 steps"
-    return Race(work, "Stable-Baselines3 `RunningMeanStd`", ours, theirs, tolerance=1e-4)
-
-
-def training():
-    for race in (episodes_race, normalizer_race):
-        yield from map(race, (8, 4096))
 
 
 GROUPS = {
