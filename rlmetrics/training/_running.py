@@ -34,8 +34,12 @@ def extended(moments: Moments, rows: Array) -> Moments | None:
         rows = rows.reshape(size, -1)
     # numpy is only fast along the axis that is contiguous, so make that the longer one.
     rows = rows.astype(np.float64, "C" if values <= _SMALL or size < len(count) else "F")
-    low = np.minimum(low, np.minimum.reduce(rows))
-    high = np.maximum(high, np.maximum.reduce(rows))
+    if size <= 16 and len(count) <= 32:  # Here one sort costs less than two reductions.
+        rows.sort(0)
+        least, most = rows[0], rows[-1]
+    else:
+        least, most = np.minimum.reduce(rows), np.maximum.reduce(rows)
+    low, high = np.minimum(low, least), np.maximum(high, most)
     rows -= centre
     if values <= _SMALL:
         total, more = ones.dot(rows), ones.dot(rows * rows)
