@@ -6,16 +6,15 @@ from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from rlmetrics._base.arrays import Array, as_array, from_numbers
+from rlmetrics._base.arrays import Array, Values, as_array, from_numbers
 from rlmetrics._base.checks import as_list, describe, whole_number
 from rlmetrics._ledger.rules import compile_pattern
 from rlmetrics.intervals import split_evenly
 from rlmetrics.training._infos import FinalInfos, Info, Shape, check_infos, has_other_env_ids
 from rlmetrics.training._steps import PLAIN, check_paths, read_envs, read_flags, read_rewards
 from rlmetrics.training._tally import NO_ENVS, Ends, Tally, advance, advance_rollout
-from rlmetrics.trees import Path, name_of, nest
+from rlmetrics.trees import Path, Tree, name_of, nest
 
 _MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = dict(zip(("NextStep", "SameStep", "Disabled"), _MODES))
@@ -26,7 +25,7 @@ _ENV_ID_WARNING = (
     "i is always env i, pass envs=range(num_envs)."
 )
 
-Reward = ArrayLike | Mapping[Any, Any]
+
 Infos = Info | Sequence[Info] | Array
 
 
@@ -69,7 +68,7 @@ class Episodes:
         """Whether every env has met its quota. Without a `limit`, never."""
         return self._tally.quotas is not None and not self._tally.quotas.any()
 
-    def reset(self, mask: ArrayLike | None = None) -> None:
+    def reset(self, mask: Values | None = None) -> None:
         """Drop the unfinished episodes of the envs in `mask`, or all and restore the quotas."""
         if mask is None:
             limit, count = self._limit, self._num_envs
@@ -84,12 +83,12 @@ class Episodes:
 
     def step(
         self,
-        reward: Reward,
-        terminated: ArrayLike,
-        truncated: ArrayLike | None = None,
+        reward: Values | Tree,
+        terminated: Values,
+        truncated: Values | None = None,
         infos: Infos | None = None,
         *,
-        envs: ArrayLike | None = None,
+        envs: Values | None = None,
     ) -> dict[int, dict[str, Any]]:
         """Take one step, and return `{env index: record}` for the episodes that end.
 
@@ -99,12 +98,12 @@ class Episodes:
 
     def collect(
         self,
-        reward: Reward,
-        terminated: ArrayLike,
-        truncated: ArrayLike | None = None,
+        reward: Values | Tree,
+        terminated: Values,
+        truncated: Values | None = None,
         infos: Infos | None = None,
         *,
-        envs: ArrayLike | None = None,
+        envs: Values | None = None,
     ) -> dict[str, Any]:
         """As `step`, but return one record of arrays for all episodes that end, or `{}` for none.
 

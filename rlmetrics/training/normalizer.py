@@ -4,13 +4,12 @@ import functools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, SupportsIndex, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from rlmetrics._base import states
-from rlmetrics._base.arrays import Array, as_array, as_floats
+from rlmetrics._base.arrays import Array, Values, as_array, as_floats
 from rlmetrics._base.checks import describe, real_number, whole_number
 from rlmetrics._base.codec import decode, encode
 from rlmetrics.comm.collective import exchange
@@ -21,7 +20,7 @@ from rlmetrics.trees import Path, leaves, name_of, nest
 
 Shape = tuple[int, ...]
 ByPath = dict[Path, Moments]  # A plain observation has the one path ().
-Observation = ArrayLike | Mapping[Any, Any]
+Observation = Values | Mapping[Any, Any]
 
 
 class Scaling(NamedTuple):
@@ -44,7 +43,7 @@ class Normalizer:
 
     def __init__(
         self,
-        shape: int | Sequence[int] | Mapping[Any, Any],
+        shape: SupportsIndex | Sequence[SupportsIndex] | Mapping[Any, Any],
         *,
         comm: Communicator | None = None,
         center: bool = True,
@@ -106,7 +105,7 @@ class Normalizer:
     @overload
     def __call__(self, x: Mapping[Any, Any]) -> dict[Any, Any]: ...
     @overload
-    def __call__(self, x: ArrayLike) -> Array: ...
+    def __call__(self, x: Values) -> Array: ...
 
     def __call__(self, x: Observation) -> Any:
         """Return `(x - mean) / max(std, eps)`, clipped. It never updates."""

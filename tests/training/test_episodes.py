@@ -153,7 +153,7 @@ def test_a_bad_step_changes_nothing(arguments, error, words):
     episodes.step({"a": [1, 1]}, [0, 0])
     with pytest.raises(error, match=words):
         episodes.step(*arguments)
-    record = {"return": 2, "length": 2, "truncated": False, "terms": {"a": 2}}
+    record = {"return": 2.0, "length": 2, "truncated": False, "terms": {"a": 2.0}}
     assert_same(episodes.step({"a": [1, 1]}, [1, 0]), {0: record})
 
 

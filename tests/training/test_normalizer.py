@@ -54,7 +54,7 @@ def test_scaling():
     for each in (normalizer, uncentred):
         each.update([[[0, 5, 1]], [[4, 5, NAN]]])
     assert_same(normalizer([[4, 5, 50], [-90, NAN, 1]]), np.array([[1, 0, 50], [-2, NAN, 1]]))
-    assert_same(uncentred([90.0, 0, 7]), np.array([45, 0, 7]))
+    assert_same(uncentred([90.0, 0, 7]), np.array([45.0, 0, 7]))
     dtypes = [normalizer(np.ones(3, dtype)).dtype for dtype in ("f2", "f4", "f8", "u1")]
     assert dtypes == ["f2", "f4", "f8", "f4"]
     assert normalizer.moments.count.tolist() == [2, 2, 1]
@@ -99,7 +99,7 @@ def test_actors_count_everything_once():
             workers[0].update([6])
         for worker in workers:
             worker.adopt(driver.moments)
-    assert_same([driver.moments.count, driver.moments.var()], [np.array([7]), np.array([4])])
+    assert_same([driver.moments.count, driver.moments.var()], [np.array([7]), np.array([4.0])])
     assert workers[0].moments == workers[1].moments == driver.moments
     with pytest.raises(ValueError, match=r"shape \(1,\), got \(2,\)"):
         driver.merge(rlm.Normalizer(2).drain())
