@@ -1,6 +1,8 @@
 """What the process can tell about itself: its peak memory, and whether it has sibling ranks."""
 
+import contextlib
 import os
+import re
 import sys
 import warnings
 
@@ -10,15 +12,27 @@ _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NU
 def peak_memory() -> dict[str, int]:
     """The peaks that this platform reports, under their names in a row."""
     peaks = {}
-    if sys.platform != "win32":
-        import resource
-
-        unit = 1 if sys.platform == "darwin" else 1024
-        peaks["memory/cpu_peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    if (resident := _peak_resident_bytes()) is not None:
+        peaks["memory/cpu_peak_bytes"] = resident
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is not None and cuda.is_initialized():
-        peaks["memory/gpu_peak_bytes"] = cuda.max_memory_allocated()
+        # This reads the allocator's counters, and makes no context on a device that is not in use.
+        devices = range(cuda.device_count())
+        peaks["memory/gpu_peak_bytes"] = sum(map(cuda.max_memory_allocated, devices))
     return peaks
+
+
+def _peak_resident_bytes() -> int | None:
+    # Linux's `ru_maxrss` survives exec, so it may be the peak of whatever launched this program.
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        if match := re.search(rb"VmHWM:\s*([0-9]+) kB", status.read()):
+            return int(match[1]) * 1024
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def warn_if_one_of_several(owner: str) -> None:
@@ -39,6 +53,10 @@ def _sign_of_other_ranks() -> str | None:
             return f"{variable}={size}"
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        size = distributed.get_world_size()
-        return f"torch.distributed has {size} ranks" if size != 1 else None
-    return None
+        ranks = distributed.get_world_size()
+        if ranks != 1:
+            return f"torch.distributed has {ranks} ranks"
+    # `jax.process_count()` would start the back end, after which the processes could not connect.
+    jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    processes = getattr(jax, "num_processes", None) or 1
+    return f"JAX has {processes} processes" if processes > 1 else None
