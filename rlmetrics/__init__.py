@@ -24,6 +24,7 @@ from rlmetrics.reducers.concat import Concat
 from rlmetrics.reducers.quantiles import Quantiles
 from rlmetrics.reducers.recent import Last, Window
 from rlmetrics.reducers.standing import Ema, Lifetime, Rate
+from rlmetrics.sinks._rows import Sink
 from rlmetrics.sinks.console import Console
 from rlmetrics.sinks.csv import CSV
 from rlmetrics.sinks.jsonl import JSONL
@@ -74,6 +75,7 @@ __all__ = [
     "Quantiles",
     "Rate",
     "Reducer",
+    "Sink",
     "Stats",
     "Sum",
     "TensorBoard",

@@ -2,18 +2,28 @@
 
 import contextlib
 import os
-import shutil
-from collections.abc import Iterable
+import re
+import stat
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rlmetrics._base.checks import describe
+
+# `Path` makes one slash of two. A single letter before the colon is a Windows drive.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:[/\\]")
+_CHUNK = 2**18
 
 
 def as_path(name: str, value: Any) -> Path:
     """Return an absolute path, so that a later change of directory does not move the file."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a path, got {describe(value)}.")
+    if _URL.match(str(Path(value))) and not str(value).startswith("./"):
+        raise ValueError(
+            f"{name} must be a local path, got the URL {os.fspath(value)!r}. Write to a local "
+            "folder and copy it there, or mount the storage."
+        )
     return Path(value).expanduser().absolute()
 
 
@@ -30,45 +40,94 @@ def append(path: Path, data: bytes) -> None:
             raise
 
 
-def move_into_place(source: Path, target: Path) -> None:
-    """Rename a finished file over `target`, such that a power cut leaves one or the other."""
-    with open(source, "rb+") as file:
-        os.fsync(file.fileno())
-    os.replace(source, target)
+def sync(path: Path) -> None:
+    """Put a file, or a folder with all that is in it, on the disk."""
+    if path.is_dir():
+        for inner in path.iterdir():
+            if not inner.is_symlink():
+                sync(inner)
+        _sync_names(path)
+    elif path.is_file():
+        _fsync(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+
+
+def _sync_names(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Not every system can sync a folder.
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _fsync(folder, os.O_RDONLY)
+
+
+def _fsync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename `source` over `target`, such that a power cut leaves one or the other."""
+    os.replace(source, target)
+    _sync_names(target.parent)
 
 
 def rewrite(path: Path, chunks: Iterable[bytes]) -> None:
     """Replace a file's contents at one stroke, keeping its permissions and any link to it."""
     path = path.resolve()
-    temporary = path.with_name(f".{unlisted_name(path)}.tmp")
+    temporary = path.with_name(f".{_unlisted_name(path)}.tmp")
     try:
-        with open(temporary, "wb") as file:
+        temporary.unlink(missing_ok=True)
+        with _open_like(path, temporary) as file:
             file.writelines(chunks)
-        shutil.copymode(path, temporary)
-        move_into_place(temporary, path)
+        sync(temporary)
+        move(temporary, path)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
 
 
-def set_aside(path: Path, *, keep: Iterable[bytes], drop: bytes) -> None:
-    """Cut a log down to `keep`, once `drop` is safe at the end of its `.dropped` file."""
-    dropped = path.with_name(f"{unlisted_name(path)}.dropped")
+def set_aside(path: Path, spans: Sequence[range], end: bytes = b"") -> None:
+    """Cut spans of bytes out of a log, once they and `end` are safe in its `.dropped` file."""
+    dropped, before = dropped_path(path), path.stat()
     size = dropped.stat().st_size if dropped.exists() else 0
-    append(dropped, drop)
+    starts, stops = [span.start for span in spans], [span.stop for span in spans]
     try:
-        rewrite(path, keep)
-    except OSError:
-        os.truncate(dropped, size)  # The log still has those rows, and a retry moves them again.
+        with _open_like(path, dropped, extra=stat.S_IWUSR) as file:
+            file.writelines(_read(path, spans))
+            file.write(end)
+        sync(dropped)
+        rewrite(path, _read(path, map(range, [0, *stops], [*starts, before.st_size])))
+    except BaseException:
+        with contextlib.suppress(OSError):
+            if path.stat().st_size == before.st_size:  # A retry will move those bytes again.
+                os.truncate(dropped, size)
         raise
 
 
-def unlisted_name(path: Path) -> str:
+def dropped_path(path: Path) -> Path:
+    return path.with_name(f"{_unlisted_name(path)}.dropped")
+
+
+def _read(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        for span in spans:
+            file.seek(span.start)
+            for start in span[::_CHUNK]:
+                yield file.read(min(_CHUNK, span.stop - start))
+
+
+def _open_like(model: Path, path: Path, extra: int = 0) -> BinaryIO:
+    """Open `path` to append, with the permissions of `model` from its first moment on."""
+    mode = stat.S_IMODE(model.stat().st_mode) | extra
+
+    def opener(name: str, flags: int) -> int:
+        descriptor = os.open(name, flags, mode)
+        with contextlib.suppress(OSError):  # Mounted object stores refuse it.
+            os.chmod(name, mode)
+        return descriptor
+
+    return open(path, "ab", opener=opener)
+
+
+def _unlisted_name(path: Path) -> str:
     """TensorBoard reads every file that has "tfevents" in its name, so side files must not."""
     return path.name.replace("tfevents.", "")

@@ -1,20 +1,41 @@
-"""What every sink does to a row before it writes it."""
+"""What a sink is, and what every sink does to a row before it writes it."""
 
+import os
 import warnings
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from rlmetrics._base.arrays import snapshot
-from rlmetrics._base.checks import whole_number
+from rlmetrics._base.checks import describe
 from rlmetrics.trees import flatten_tree
 
+Row = dict[str, Any]
+Tree = Mapping[Any, Any] | tuple[Any, ...]  # The tuple is a named one.
 
-class UnsafeLogError(ValueError):
-    """A log cannot be continued until someone mends it. The row itself is fine."""
+_MAX_DEPTH = 32
 
 
-def plain_row(row: Any) -> dict[str, Any]:
-    """Copy a nested row as a flat one of None, strings, Python numbers and numpy arrays."""
-    flat = {name: snapshot(repr(name), leaf) for name, leaf in flatten_tree(row).items()}
+@runtime_checkable
+class Sink(Protocol):
+    """The type of a sink: any callable that takes a flat row and a step.
+
+    It may also have `close()` and `rewind(step)`, which a `Logger` then calls.
+
+    >>> def show(row: dict[str, float], step: int) -> None:
+    ...     print(step, row)
+    >>> sinks: list[Sink] = [show]
+    >>> sinks[0]({"loss": 0.5}, 100)
+    100 {'loss': 0.5}
+    """
+
+    def __call__(self, row: dict[str, Any], step: int, /) -> object: ...
+
+
+def plain_row(row: Tree) -> Row:
+    """Copy a nested row as a flat one, whose numbers are Python's own or in numpy arrays."""
+    flat = {name: plain_value(name, leaf) for name, leaf in flatten_tree(row).items()}
     if "step" in flat and "metrics/step" in flat:
         raise ValueError(
             "A metric called 'step' is written as 'metrics/step', which this row also has. "
@@ -23,18 +44,65 @@ def plain_row(row: Any) -> dict[str, Any]:
     return flat
 
 
-def read_row(row: Any, step: Any) -> tuple[dict[str, Any], int]:
-    """Check a sink's arguments, and move a metric called `step` out of the step's way."""
-    flat = plain_row(row)
-    if "step" in flat:
-        flat = {"metrics/step" if name == "step" else name: value for name, value in flat.items()}
-    return flat, whole_number("step", step)
+def plain_value(name: str, leaf: Any) -> Any:
+    if not (isinstance(leaf, list | tuple) and _has_none(name, leaf)):
+        try:
+            return snapshot(repr(name), leaf)
+        except (TypeError, ValueError):
+            kind = getattr(getattr(leaf, "dtype", None), "kind", "O")
+            if isinstance(leaf, complex) or kind in tuple("biufc") or hasattr(leaf, "is_complex"):
+                raise  # These are numbers, and something is wrong with them.
+    return copy_value(leaf)
 
 
-def warn_if_earlier(step: int, last_step: int | None, log: object) -> None:
-    if last_step is not None and step < last_step:
-        warnings.warn(
-            f"{log} ends at step {last_step}, and this run starts at step {step}, so its curves "
-            "will double back. Resume with Logger.load_state_dict, or log to another place.",
-            stacklevel=4,
-        )
+def _has_none(name: str, items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"{name!r} nests over {_MAX_DEPTH} lists deep. Does it contain itself?")
+    inner = [_has_none(name, item, depth + 1) for item in items if isinstance(item, list | tuple)]
+    return any(inner) or any(item is None for item in items)
+
+
+def copy_value(value: Any) -> Any:
+    """Copy lists and arrays, which their owner may change. Other objects stay themselves."""
+    if type(value) is list:
+        return [copy_value(item) for item in value]
+    return value.copy() if is_array(value) else value
+
+
+def is_array(value: Any) -> bool:
+    """Tell an array of numbers from all else. Huge integers are kept as objects."""
+    if not isinstance(value, np.ndarray):
+        return False
+    kind = value.dtype.kind
+    return kind in "biuf" or (kind == "O" and all(type(item) is int for item in value.flat))
+
+
+def as_cell(value: Any) -> Any:
+    """Return a number, text, None or an array of numbers. Anything else is a `TypeError`."""
+    if value is None or isinstance(value, int | float | str) or is_array(value):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise TypeError(describe(value))
+
+
+def read_row(row: Tree, convert: Callable[[Any], Any]) -> tuple[Row, Row]:
+    """Split a row into what `convert` takes and what it does not, with `step` out of the way."""
+    taken, left_out = {}, {}
+    for name, value in plain_row(row).items():
+        try:
+            taken["metrics/step" if name == "step" else name] = convert(value)
+        except TypeError:
+            left_out[name] = value
+    return taken, left_out
+
+
+def warn_left_out(sink: object, left_out: Row, warned: set[str]) -> None:
+    for name, value in left_out.items():
+        if name not in warned:
+            warned.add(name)
+            warnings.warn(
+                f"{sink!r} cannot hold {describe(value)}, and leaves out {name!r}. Give it as "
+                "numbers or text, or to a sink that can.",
+                stacklevel=3,
+            )

@@ -1,20 +1,23 @@
 """Rows as tables in a terminal."""
 
+import copy
+import io
 import math
 import sys
 import time
 import unicodedata
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, SupportsInt, TextIO
 
 import numpy as np
 
 from rlmetrics._base.checks import describe, whole_number
 from rlmetrics.moments import Moments
-from rlmetrics.sinks._rows import read_row
+from rlmetrics.sinks._rows import Tree, as_cell, read_row, warn_left_out
 
 _BAR = 20
 _LONGEST_TEXT = 100
+_STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 
 
 class Console:
@@ -30,7 +33,9 @@ class Console:
     <BLANKLINE>
     """
 
-    def __init__(self, file: TextIO | None = None, *, total_steps: float | None = None) -> None:
+    def __init__(
+        self, file: TextIO | None = None, *, total_steps: SupportsInt | None = None
+    ) -> None:
         if file is not None and not (hasattr(file, "write") and hasattr(file, "flush")):
             raise TypeError(f"file must be an open text file or None, got {describe(file)}.")
         self._file = file
@@ -39,10 +44,12 @@ class Console:
             self._total = whole_number("total_steps", total_steps, minimum=1)
         self._first: tuple[int, float] | None = None  # The step and time of the first row.
         self._unflushed: tuple[int, list[str]] | None = None
+        self._warned: set[str] = set()
 
-    def __call__(self, row: Any, step: int) -> None:
+    def __call__(self, row: Tree, step: SupportsInt) -> None:
         """Print one row, which may be nested."""
-        flat, step = read_row(row, step)
+        flat, left_out = read_row(row, as_cell)
+        step = whole_number("step", step)
         lines = list(_grouped(_cells(flat)))
         width = max((_width(label) for label, text in lines if text), default=0)
         table = [
@@ -58,6 +65,27 @@ class Console:
         self._unflushed = step, table
         file.flush()
         self._unflushed = None
+        warn_left_out(self, left_out, self._warned)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A standard stream travels by its name, and the first row's time as an age."""
+        names = (name for name in _STREAMS if self._file and self._file is getattr(sys, name))
+        age = self._first and (self._first[0], time.monotonic() - self._first[1])
+        return {**vars(self), "_file": next(names, self._file), "_age": age}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_warned": set(), **state, "_unflushed": None})
+        age = vars(self).pop("_age", None)
+        self._first = age and (age[0], time.monotonic() - age[1])
+        if isinstance(state["_file"], str):
+            self._file = getattr(sys, state["_file"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Console":
+        if isinstance(self._file, io.TextIOWrapper):  # An open file cannot be copied, only shared.
+            memo[id(self._file)] = self._file
+        memo[id(self)] = other = object.__new__(type(self))
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
     def __repr__(self) -> str:
         return "Console()" if self._file is None else f"Console({self._file!r})"

@@ -1,53 +1,163 @@
-"""The rows that one sink has yet to take, so that a full disk does not stop training."""
+"""The rows that one sink has yet to take, so that no full disk or Ctrl-C costs a row."""
 
 import collections
-import copy
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from rlmetrics.sinks._rows import UnsafeLogError
-
-Sink = Callable[[dict[str, Any], int], object]
+from rlmetrics._base import codec
+from rlmetrics._base.checks import whole_number
+from rlmetrics._base.locks import Lock
+from rlmetrics.sinks._file_sink import FileSink, SavedStep, Tally, UnsafeLogError
+from rlmetrics.sinks._rows import Row, Sink, copy_value, plain_row
+from rlmetrics.sinks.console import Console
 
 ROW_LIMIT = 1000
 
+_CAN_PASS = (OSError, UnsafeLogError)  # The disk's fault or the file's, and not the row's.
+
+
+class Letter(NamedTuple):
+    row: Row
+    step: int
+    reached: int  # The greatest step of the rows before it.
+
 
 class Outbox:
-    """Hands rows to a sink in order, and keeps those that the disk or the file cannot take yet."""
+    """Hands rows to a sink in order, and keeps those that it cannot take yet.
 
-    def __init__(self, sink: Sink) -> None:
+    After a call that did not return, a built-in file sink is asked whether it has the row. No
+    other sink can tell, so it is taken to have it, unless it raised `OSError`.
+    """
+
+    def __init__(
+        self, sink: Sink, letters: Iterable[Letter] = (), rewinds: Iterable[int] = ()
+    ) -> None:
         self.sink = sink
-        self.rows: collections.deque[tuple[dict[str, Any], int]] = collections.deque()
         self.lost = 0
-        self._rewind_to: int | None = None
+        self._letters = collections.deque(letters)
+        self._rewinds = list(rewinds)  # To be made before the next row.
+        # The letter that was last handed over, and how many rows the file had before that.
+        self._sent: tuple[Letter, int | None] | None = None
+        self._busy = Lock("Logger")
 
-    def rewind_before_next_row(self, step: int) -> None:
-        self.rows = collections.deque(entry for entry in self.rows if entry[1] <= step)
-        self._rewind_to = step if hasattr(self.sink, "rewind") else None
+    def post(self, letter: Letter) -> None:
+        """Queue a row. Doing so again before a flush changes nothing."""
+        if not (self._letters and self._letters[-1] is letter):
+            self._letters.append(letter)
 
-    def flush(self) -> None:
-        """Deliver the waiting rows. One stays only if the fault is the disk's or the file's."""
-        while self.rows:
-            row, step = self.rows.popleft()
+    def held(self) -> list[Letter]:
+        letters = list(self._letters)
+        with contextlib.suppress(*_CAN_PASS):
+            return letters[self._has_taken_first() :]
+        return letters
+
+    def _has_taken_first(self) -> bool:
+        if not (self._sent and self._letters and self._sent[0] is self._letters[0]):
+            return False
+        before, tally = self._sent[1], self._tally()
+        return before is None or tally is None or tally.rows > before
+
+    def _tally(self) -> Tally | None:
+        return self.sink._tally() if isinstance(self.sink, FileSink) else None
+
+    def flush(self, *, rewind_now: bool = False) -> None:
+        """Deliver the waiting rows, unless this is a call from inside a flush, which will."""
+        if self._busy._is_owned():
+            return
+        with self._busy:
             try:
-                if self._rewind_to is not None:
-                    self.sink.rewind(self._rewind_to)  # type: ignore[attr-defined]
-                    self._rewind_to = None
-                self.sink({name: copy.copy(value) for name, value in row.items()}, step)
-            except (OSError, UnsafeLogError):
-                if len(self.rows) < ROW_LIMIT:
-                    self.rows.appendleft((row, step))
-                else:
+                if self._has_taken_first():
+                    self._letters.popleft()
+                while self._rewinds and (self._letters or rewind_now):
+                    if hasattr(self.sink, "rewind"):
+                        self.sink.rewind(self._rewinds[0])
+                    del self._rewinds[0]
+                while self._letters:
+                    self._send(self._letters[0])
+                    self._letters.popleft()
+            finally:
+                while len(self._letters) > ROW_LIMIT:
+                    self._letters.popleft()
                     self.lost += 1
-                raise
+
+    def _send(self, letter: Letter) -> None:
+        row, tally = {name: copy_value(value) for name, value in letter.row.items()}, self._tally()
+        self._sent = letter, tally.rows if tally else None
+        try:
+            self.sink(row, letter.step)
+        except _CAN_PASS:
+            if self._tally() == tally:
+                self._sent = None
+            raise
+        except Exception as error:
+            # Our own code fails for a bad row or by a signal handler's error, and for nothing else.
+            ours = type(self.sink).__call__ is FileSink.__call__
+            if not ours or isinstance(error, TypeError | ValueError):
+                self._sent = letter, None  # It would only fail again.
+            raise
 
     def close(self) -> None:
         """Try the waiting rows once more, and close the sink whatever comes of that."""
+        if isinstance(self.sink, FileSink):
+            self._busy.unheld()  # It could not finish the row that it is writing.
         try:
             self.flush()
         except OSError as error:
-            message = f"{self.sink!r} still has {len(self.rows)} unwritten rows: {error}"
+            message = f"{self.sink!r} still has {len(self._letters)} unwritten rows: {error}"
             raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
         finally:
             if hasattr(self.sink, "close"):
                 self.sink.close()
+
+    def rewound(self, step: int, *, anew: bool = False) -> "Outbox":
+        """An outbox without the rows after `step`. `anew` cancels the rewinds not yet made."""
+        held = [old._replace(reached=min(old.reached, step)) for old in self.held()]
+        waiting = [] if anew else self._rewinds
+        exact = [old for old in waiting if isinstance(old, SavedStep)]
+        plain = min([step, *(old for old in waiting if not isinstance(old, SavedStep))])
+        return Outbox(self.sink, (old for old in held if old.step <= step), [*exact, plain])
+
+    def address(self) -> str:
+        """What names this sink in a state. Those with the same address go by their order."""
+        if isinstance(self.sink, FileSink):
+            return f"{type(self.sink).__name__} {self.sink._path.name}"
+        return "Console" if isinstance(self.sink, Console) else "other"
+
+    def save(self, last_row_step: int) -> dict[str, Any]:
+        """What the sink has, and what it has yet to take, in JSON types."""
+        held, tally = self.held(), None
+        if self._rewinds:  # The file still has rows that are to go.
+            tally = getattr(self._rewinds[-1], "tally", None)
+        else:
+            with contextlib.suppress(*_CAN_PASS):
+                tally = self._tally()
+        return {
+            "sink": self.address(),
+            "step": min([held[0].reached if held else last_row_step, *map(int, self._rewinds)]),
+            "tally": list(tally) if tally else None,
+            "held": [[letter.step, self._encode(letter.row)] for letter in held],
+        }
+
+    def _encode(self, row: Row) -> list[list[Any]]:
+        pairs = []  # Not a dict, whose keys a JSON writer may sort.
+        for name, value in row.items():
+            if isinstance(value, os.PathLike) and self.address() != "other":
+                value = os.fsdecode(value)
+            with contextlib.suppress(TypeError, RecursionError):
+                pairs.append([name, codec.encode(value)])
+        return pairs
+
+    def loaded(self, saved: dict[str, Any]) -> "Outbox":
+        """An outbox that takes this one's sink back to what `save` gave."""
+        rewind = reached = whole_number("step", saved["step"])
+        if saved["tally"] is not None:
+            rewind = SavedStep(rewind)
+            rewind.tally = Tally(*(whole_number("tally", part) for part in saved["tally"]))
+        letters = []
+        for step, pairs in saved["held"]:
+            row = plain_row({name: codec.decode(value) for name, value in pairs})
+            letters.append(Letter(row, whole_number("step", step, minimum=0), reached))
+            reached = max(reached, letters[-1].step)
+        return Outbox(self.sink, letters, [rewind])

@@ -2,16 +2,19 @@
 
 import contextlib
 import glob
+import itertools
 import os
 import re
 import shutil
 import tempfile
-import threading
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import SupportsInt
 
+from rlmetrics._base import files
 from rlmetrics._base.checks import check_callable, describe, whole_number
-from rlmetrics._base.files import as_path, move_into_place
+from rlmetrics._base.locks import Lock
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.training._process import warn_if_one_of_several
 
@@ -19,10 +22,17 @@ _DIGITS = 12
 
 
 class Checkpoints:
-    """Files `<name>-<step><suffix>` in `folder`, each made by `write(path)` on rank 0.
+    """Files or folders `<name>-<step><suffix>` in `folder`, each made by `write(path)` on rank 0.
 
     `keep=None` keeps all, and `keep=0` saves nothing. It does not communicate, and its only state
     is the folder.
+
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     checkpoints = Checkpoints(folder, lambda path: path.write_text("weights"), keep=2)
+    ...     saved = [checkpoints.save(step) for step in (100, 200, 300)]
+    ...     checkpoints.rewind(200)
+    ...     print(checkpoints.latest().name, sorted(os.listdir(folder)))
+    model-000000000200 ['model-000000000200', 'model-000000000300.dropped']
     """
 
     def __init__(
@@ -41,38 +51,72 @@ class Checkpoints:
                 raise TypeError(f"{argument} must be a string, got {describe(part)}.")
             if "/" in part or os.sep in part:
                 raise ValueError(f"{argument} must be part of a file name, got {part!r}.")
-        self._folder = as_path("folder", folder)
+        self._folder = files.as_path("folder", folder)
+        # A folder cannot be renamed over another, so the older one waits here for a moment.
+        self._replaced = self._folder / f".{name}{suffix}.replaced"
         self._write = write
         self._keep = None if keep is None else whole_number("keep", keep, minimum=0)
         self._name, self._suffix = name, suffix
         self._comm = resolve(comm)
-        self._lock = threading.Lock()
+        self._lock = Lock("Checkpoints")
+        self._warned = False
         if comm is None:
             warn_if_one_of_several("Checkpoints")
 
-    def save(self, step: float) -> Path | None:
-        """Save, and remove files of earlier steps beyond the newest `keep`.
+    def save(self, step: SupportsInt) -> Path | None:
+        """Save, and remove the checkpoints of earlier steps beyond the newest `keep`.
 
-        Returns the new file, or None on other ranks and with `keep=0`.
+        Returns the new one's path, or None on other ranks and with `keep=0`.
         """
         step = whole_number("step", step, minimum=0)
         if self._comm.rank != 0 or self._keep == 0:
             return None
         path = self._folder / f"{self._name}-{step:0{_DIGITS}d}{self._suffix}"
-        with self._lock, self._scratch() as scratch:
-            self._write(scratch / path.name)
+        with self._lock.unheld(), self._scratch() as scratch:
+            new = scratch / path.name
+            self._write(new)
             made = sorted(os.listdir(scratch))
-            if made != [path.name] or not (scratch / path.name).is_file():
+            if made != [path.name] or not new.exists():
                 raise ValueError(
-                    f"write must make one file at the path that it is given, {path.name!r}, but it "
-                    f"made {made}. If it adds an extension, pass that as suffix."
+                    f"write must make one file or folder at the path that it is given, "
+                    f"{path.name!r}, but it made {made}. If it adds an extension, pass that as "
+                    "suffix. If it works in the background, wait for it."
                 )
-            move_into_place(scratch / path.name, path)
-        if self._keep is not None:
-            up_to_now = [file for other, file in self._files() if other <= step]
-            for file in up_to_now[: -self._keep]:
-                file.unlink(missing_ok=True)
+            files.sync(new)
+            if path.exists() and (path.is_dir() or new.is_dir()):
+                self._replaced.mkdir()
+                files.move(path, self._replaced / path.name)
+            files.move(new, path)
+            self._clear_replaced(scratch)
+            found = self._find(self._folder)
+            earlier = [old for other, old in found if other <= step]
+            for old in earlier[: -self._keep] if self._keep else []:
+                with contextlib.suppress(FileNotFoundError):
+                    os.replace(old, scratch / old.name)  # No one must see half of a folder.
+        if found and found[-1][0] > step and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Step {step} was saved, but latest() will return {found[-1][1]}, of a later step. "
+                f"If that run is abandoned, call Checkpoints.rewind({step}).",
+                stacklevel=2,
+            )
         return path
+
+    def rewind(self, step: SupportsInt) -> None:
+        """On rank 0, rename the checkpoints after `step` to `<name>.dropped`."""
+        step = whole_number("step", step)
+        if self._comm.rank != 0 or self.latest() is None:
+            return
+        with self._lock.unheld(), self._scratch():
+            for path in (path for other, path in self._find(self._folder) if other > step):
+                ends = (f".dropped.{n}" if n else ".dropped" for n in itertools.count())
+                names = (path.with_name(path.name + end) for end in ends)
+                files.move(path, next(name for name in names if not os.path.lexists(name)))
+
+    def latest(self) -> Path | None:
+        """Return the checkpoint with the greatest step, or None."""
+        found = dict(self._find(self._replaced) + self._find(self._folder))
+        return found[max(found)] if found else None
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
@@ -83,19 +127,24 @@ class Checkpoints:
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
         scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=self._folder))
         try:
+            self._clear_replaced(scratch)
             yield scratch
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def latest(self) -> Path | None:
-        """Return the file with the greatest step, or None."""
-        files = self._files()
-        return files[-1][1] if files else None
+    def _clear_replaced(self, scratch: Path) -> None:
+        """Discard a checkpoint that was replaced, or put it back if its successor never came."""
+        for _, old in self._find(self._replaced):
+            if not (self._folder / old.name).exists():
+                files.move(old, self._folder / old.name)
+        if self._replaced.exists():
+            os.replace(self._replaced, scratch / "replaced")
+            shutil.rmtree(scratch / "replaced")
 
-    def _files(self) -> list[tuple[int, Path]]:
+    def _find(self, folder: Path) -> list[tuple[int, Path]]:
         own = re.compile(rf"{re.escape(self._name)}-([0-9]{{{_DIGITS},}}){re.escape(self._suffix)}")
         try:
-            files = list(self._folder.iterdir())
+            paths = list(folder.iterdir())
         except FileNotFoundError:
             return []
-        return sorted((int(m[1]), f) for f in files if (m := own.fullmatch(f.name)) and f.is_file())
+        return sorted((int(m[1]), p) for p in paths if (m := own.fullmatch(p.name)) and p.exists())

@@ -1,4 +1,5 @@
 import csv
+import re
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from tests.support import INF, NAN
+from tests.support import INF, NAN, need
 
 
 @pytest.fixture
@@ -51,9 +52,34 @@ def test_any_text_comes_back_and_none_is_a_formula(tmp_path_factory, rows):
     for row, line in zip(rows, lines, strict=True):
         cells = dict(zip(header, line, strict=True))
         order = [name for name in header[1:] if cells[name]]
-        assert sorted((k.lstrip("'"), cells[k].lstrip("'")) for k in order) == sorted(
-            (key.lstrip("'"), text.lstrip("'")) for key, text in row.items()
+        assert sorted((bare(k), bare(cells[k])) for k in order) == sorted(
+            (bare(key), bare(text)) for key, text in row.items()
         )
+
+
+def bare(text):
+    """Without apostrophes where a spreadsheet could start a cell."""
+    return re.sub(r"(^|[;\t\r\n])'+", r"\1", text)
+
+
+@pytest.mark.parametrize(
+    "text", ["x;=1+2", "\uff1d1+2", "x\t@a", 'x;"+a', "x,-1+2", "x\n=1+2", "x\n-1+cmd|a", ";'=1"]
+)
+@pytest.mark.parametrize("header", ["step,a\n", "step;a\n", "step\ta\n"])
+def test_no_formula_appears_whichever_separator_a_spreadsheet_expects(path, header, text):
+    path.write_text(header)
+    for step in (1, 2):
+        rlm.CSV(path)({"a": text, text: 1}, step)
+    for separator in ",;\t":
+        with open(path, newline="", encoding="utf-8") as file:
+            lines = list(csv.reader(file, delimiter=separator))
+        assert not [c for line in lines for c in line if c.startswith(tuple("=+-@\uff1d"))]
+        assert separator != header[4] or [len(line) for line in lines] == [3, 3, 3]
+
+
+def test_a_list_in_a_text_is_left_as_it_is(path):
+    rlm.CSV(path)({"a": "Plan:\n- go left, then up\n- stop"}, 1)
+    assert path.read_text() == 'step,a\n1,"Plan:\n- go left, then up\n- stop"\n'
 
 
 @pytest.mark.parametrize(
@@ -64,6 +90,21 @@ def test_any_text_comes_back_and_none_is_a_formula(tmp_path_factory, rows):
         ("a,notes,step\n2,mine,1.0\n,,\n", "a,notes,step,b\n2,mine,1.0,\n,,\n3,,9,4\n"),
         ("step,a,,\n1E+00\n", "step,a,,,b\n1E+00,,,,\n9,3,,,4\n"),
         ("\ufeff", "\ufeffstep,a,b\n9,3,4\n"),
+        ("step;a\n1;2,5\n", "step;a;b\n1;2,5;\n9;3;4\n"),
+        ('"step";"a"\n1;2\n', '"step";"a";b\n1;2;\n9;3;4\n'),
+        ("step\ta\n1\t2\n", "step\ta\tb\n1\t2\t\n9\t3\t4\n"),
+        ("sep=|\nstep|a\n", "sep=|\nstep|a|b\n9|3|4\n"),
+        ("Run 7,\nstep,a\n1,2\n", "Run 7,\nstep,a,b\n1,2,\n9,3,4\n"),
+        ('A 5" disk\n\n# x,step\nstep,a\n', 'A 5" disk\n\n# x,step\nstep,a,b\n9,3,4\n'),
+        ("# seed 1\n", "# seed 1\nstep,a,b\n9,3,4\n"),
+        ("step,a\n1,2\n# lr, halved\n", "step,a,b\n1,2,\n# lr, halved\n9,3,4\n"),
+        ("#,step,a\n", "#,step,a,b\n,9,3,4\n"),
+        ("step, a\n1, 2\n", "step, a,b\n1, 2,\n9,3,4\n"),
+        ("b , step , a\n", "b , step , a\n4,9,3\n"),
+        ("STEP ,A\n", "STEP ,A,a,b\n9,,3,4\n"),
+        ("Step,step, a,a\n", "Step,step, a,a,b\n,9,,3,4\n"),
+        ('step," a"\n', 'step," a",a,b\n9,,3,4\n'),
+        ("step,a,b\r\n1,2,3\r", "step,a,b\r\n1,2,3\r\n9,3,4\r\n"),
     ],
 )
 def test_what_a_spreadsheet_saved_is_continued(path, before, after):
@@ -75,16 +116,14 @@ def test_what_a_spreadsheet_saved_is_continued(path, before, after):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("step;a\n1;2,5\n", "semicolons"),
-        ('"step";"a"\n1;2\n', "semicolons"),
-        ("step\ta\n1\t2\n", "tabs"),
-        ("Run 7,\nstep,a\n1,2\n", "title row"),
-        ("step, a\n1, 2\n", "spaces around"),
-        ("STEP ,A\n", "must be spelled"),
+        ("time/fps,time/total_timesteps\n90,2048\n", "no column is called 'step'.*Rename"),
+        ("Wall time,Step,Value\n1.5,10,0.5\n", "no column is called 'step'"),
+        ("lr,schedule\n1,2\n3,step\n", "no column is called 'step'"),
+        ("step;a\n1;2,5\n2;2.5\n", "point on line 3 and a decimal comma on line 2"),
+        ("step;a\n1.000;2\n", "'1.000', not a whole number"),
         ("step,a,a\n", "'a' twice"),
         ("step,a\n1,2,5\n", "3 cells"),
         ('step,a\n"1,000",2\n', "'1,000', not a whole number"),
-        ('step,a\n1,"x\n2,3\n', "never closed"),
         ('step,a\n1,5"x"\n', "quote out of place"),
         ('step,a\n1,5" disk\n', "quote out of place"),
     ],
@@ -101,3 +140,65 @@ def test_a_kill_inside_a_cell_whose_lines_start_with_numbers(path):
     with pytest.warns(UserWarning, match="no line end"):
         rlm.CSV(path)({"a": 1}, 1)
     assert path.read_text() == "step,a\n1,1\n"
+
+
+@pytest.mark.parametrize("torn", ['"table\n1,2\n3,4', '"x\n2,3\n'])
+def test_a_kill_inside_a_cell_that_looks_like_rows(path, torn):
+    path.write_text(f"step,a\n1,{torn}")
+    with pytest.warns(UserWarning, match="at line 2 .a quote in it runs on"):
+        rlm.CSV(path)({"a": 1}, 1)
+    assert path.read_text() == "step,a\n1,1\n"
+    assert path.with_suffix(".csv.dropped").read_text() == f"1,{torn}\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "line"),
+    [
+        ("step;a\n1;2,5\n", "9;0,5"),
+        ("step;a\n1;2.5\n", "9;0.5"),
+        ("step;a\n1;2\n", "9;0,5"),
+        ('step;a\n1;"2.5"\n', "9;0,5"),
+        ('"step";"a"\n"1";"2.5"\n', "9;0.5"),
+        ("step;a\n1,00;2\n", "9;0,5"),
+        ("step\ta\n1\t2\n", "9\t0.5"),
+        ("step\ta\n1\t-2,5E-03\n", "9\t0,5"),
+        ('step,a\n1,"2,5"\n', '9,"0,5"'),
+        ('step,a\n1,"2,500"\n', "9,0.5"),
+        ('step,text,a\n1,"2,5",\n', "9,,0.5"),
+    ],
+)
+def test_the_decimal_mark_is_the_one_that_the_numbers_use(path, before, line):
+    path.write_text(before)
+    rlm.CSV(path)({"a": 0.5}, 9)
+    assert path.read_text() == f"{before}{line}\n"
+
+
+@pytest.mark.parametrize(("sep", "decimal"), [(";", ","), (";", "."), ("\t", ","), ("\t", ".")])
+def test_a_form_lasts_through_late_columns_rewinds_and_reopening(path, sep, decimal):
+    pandas, form = need("pandas"), {"sep": sep, "decimal": decimal}
+    table = pandas.DataFrame({"Step": [1, 2], " a": [0.5, 1.5]}).to_csv(index=False, **form)
+    path.write_bytes(f"My run\n{table}".replace("\n", "\r\n").encode())
+    rlm.CSV(path).rewind(1)
+    rlm.CSV(path)({"a": 2.5, "version": "3.1", "pair": "1,2"}, 3)
+    rlm.CSV(path)({"late": 1.5e-9, "a": NAN, "version": "x;y"}, 4)
+    frame = pandas.read_csv(path, skiprows=1, dtype={"pair": str}, **form)
+    assert frame.astype(object).where(frame.notna(), -1).to_dict("list") == {
+        "Step": [1, 3, 4],
+        " a": [0.5, 2.5, -1],
+        "version": [-1, "3.1", "x;y"],
+        "pair": [-1, "1,2", -1],
+        "late": [-1, -1, 1.5e-9],
+    }
+    assert path.read_bytes().count(b"\r\n") == path.read_bytes().count(b"\n") == 5
+
+
+def test_keys_that_differ_by_spaces_or_cannot_be_encoded(path):
+    for step, key in enumerate(["loss ", "loss", "\ud800", "loss ", "\ud800"]):
+        rlm.CSV(path)({key: 1}, step)
+    assert path.read_text() == 'step,"loss ",loss,\\ud800\n0,1,,\n1,,1,\n2,,,1\n3,1,,\n4,,,1\n'
+
+
+def test_following_the_advice_continues_another_tools_log(path):
+    path.write_text("time/fps,step\n90,2048\n")
+    rlm.CSV(path)({"time": {"fps": 80}}, 4096)
+    assert path.read_text() == "time/fps,step\n90,2048\n80,4096\n"

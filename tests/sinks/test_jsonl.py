@@ -17,3 +17,18 @@ def test_other_json_is_refused(tmp_path, text):
     (tmp_path / "log").write_text(text)
     with pytest.raises(ValueError, match="line 1 is not"):
         rlm.JSONL(tmp_path / "log")({}, 2)
+
+
+def test_a_whole_last_object_needs_no_line_end(tmp_path):
+    (tmp_path / "log").write_text('{"step": 1}\n{"step": 2}')
+    rlm.JSONL(tmp_path / "log")({}, 3)
+    assert (tmp_path / "log").read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'
+    (tmp_path / "log").write_text('{"step": 1}\n{"step": 2}')
+    rlm.JSONL(tmp_path / "log").rewind(1)
+    assert (tmp_path / "log.dropped").read_text() == '{"step": 2}\n'
+
+
+def test_a_line_that_nests_without_end_is_named(tmp_path):
+    (tmp_path / "log").write_text('{"step": 1}\n' + "[" * 50_000 + "\n")
+    with pytest.raises(ValueError, match="line 2 is not one JSON object"):
+        rlm.JSONL(tmp_path / "log")({}, 2)

@@ -67,7 +67,8 @@ def test_a_kill_after_any_byte(kind, tmp_path):
     whole = written(kind, tmp_path / "whole")
     ends = [len(written(kind, tmp_path / f"first{n}", ROWS[:n])) for n in range(4)]
     header = len(b"step,a,s\n") if kind is rlm.CSV else 0
-    for cut in sorted(set(range(len(whole))) - {header, *ends}):
+    whole_objects = {end - 1 for end in ends if kind is rlm.JSONL}
+    for cut in sorted(set(range(len(whole))) - {header, *ends, *whole_objects}):
         path = tmp_path / f"cut{cut}"
         path.write_bytes(whole[:cut])
         done = sum(end <= cut for end in ends[1:])
@@ -140,7 +141,7 @@ def test_a_log_that_was_saved_again_is_continued(kind, tmp_path, save_again):
         (lambda text: text.encode("utf-16"), "UTF-16"),
         (lambda text: text.encode("utf-16-be"), "UTF-16"),
         (lambda text: text.encode("cp1252"), "not UTF-8"),
-        (lambda text: f"My run\n{text}".encode(), "line 1"),
+        (lambda text: f"My run\n{text.replace('step', 'x')}".encode(), "line 1"),
         (lambda text: f"{text}Total\n{text[:3]}".encode(), "line [46]"),
         (lambda text: b"someone else's file", "line 1"),
     ],
@@ -181,3 +182,22 @@ def test_a_rewind_that_fails_can_be_tried_again(kind, tmp_path):
     assert (tmp_path / "log").read_bytes() == whole
     sink.rewind(10)
     assert (tmp_path / "log").read_bytes() + (tmp_path / "log.dropped").read_bytes() == whole
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o660])
+def test_side_files_are_as_private_as_the_log(kind, tmp_path, mode):
+    written(kind, tmp_path / "log")
+    (tmp_path / "log").chmod(mode)
+    kind(tmp_path / "log").rewind(10)
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [mode, mode]
+
+
+def test_a_refused_chmod_blocks_no_row_and_shows_no_secret(kind, tmp_path):
+    written(kind, tmp_path / "log")
+    (tmp_path / "log").chmod(0o600)
+    sink = kind(tmp_path / "log")
+    with mock.patch("os.chmod", side_effect=PermissionError):
+        sink.rewind(10)
+        sink({"late": 7.5}, 20)
+    assert b"7.5" in (tmp_path / "log").read_bytes()
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o600, 0o600]

@@ -1,9 +1,12 @@
+import html
+import re
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
+from rlmetrics.sinks._events import frame
 from tests.support import INF, NAN, need
 
 EventAccumulator = need("tensorboard.backend.event_processing.event_accumulator").EventAccumulator
@@ -93,3 +96,55 @@ def test_a_failed_start_leaves_no_file_and_keeps_the_rewind(tmp_path):
     sink({"x": 2}, 1)
     assert len(list(tmp_path.glob("*tfevents*"))) == 2
     assert [event.step for event in running.Reload().Scalars("x")] == [1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("__init__", "2*3*4", "# a", "1. a", "- a", "---", "<b>a</b> &lt;", "[a](b)", "`a`"),
+        *("a\n```\n*b*\n````", "a | b\n--|--\n1 | 2", "  a", r"C:\_x", "runs/my_run-2, seed 1"),
+    ],
+)
+def test_text_is_shown_as_it_was_given(tmp_path, text):
+    rlm.TensorBoard(tmp_path)({"s": text}, 1)
+    (stored,) = read(tmp_path).Tensors("s")[0].tensor_proto.string_val
+    page = need("tensorboard.plugin_util").markdown_to_safe_html(stored)
+    assert html.unescape(re.sub("<[^>]*>", "", page)).rstrip("\n") == text
+
+
+@pytest.mark.parametrize(("offset", "cause", "left"), [(0, "length", [1]), (20, "event", [1, 3])])
+def test_a_flipped_bit_is_reported(tmp_path, offset, cause, left):
+    sink = rlm.TensorBoard(tmp_path)
+    sink({"x": 1}, 1)
+    (file,) = tmp_path.iterdir()
+    start = file.stat().st_size
+    sink({"x": 2}, 2)
+    sink({"x": 3}, 3)
+    data = bytearray(file.read_bytes())
+    data[start + offset] ^= 4
+    file.write_bytes(data)
+    with pytest.warns(UserWarning, match=f"the {cause} at byte {start} is damaged"):
+        rlm.TensorBoard(tmp_path).rewind(3)
+    assert [event.step for event in read(tmp_path).Scalars("x")] == left
+
+
+def test_frames_are_those_of_tensorboards_own_writer(tmp_path):
+    writer = need("tensorboard.summary.writer.record_writer").RecordWriter
+    rng = np.random.default_rng(0)
+    for size in (*range(9), *range(1022, 1030), 5000):
+        data = rng.bytes(size)
+        with open(tmp_path / "frame", "wb") as file:
+            writer(file).write(data)
+        assert frame(data) == (tmp_path / "frame").read_bytes()
+
+
+def test_another_writers_files_are_read_but_never_changed(tmp_path):
+    rlm.TensorBoard(tmp_path)({"x": 1}, 5)
+    (file,) = tmp_path.iterdir()
+    other = file.rename(tmp_path / "events.out.tfevents.1000000000.host")
+    before = other.read_bytes()
+    sink = rlm.TensorBoard(tmp_path)
+    with pytest.warns(UserWarning, match="ends at step 5"):
+        sink({"x": 1}, 1)
+    sink.rewind(-1)
+    assert other.read_bytes() == before

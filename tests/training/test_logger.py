@@ -1,4 +1,6 @@
 import errno
+import json
+import pathlib
 import sys
 import types
 import warnings
@@ -58,7 +60,10 @@ def test_a_metric_of_the_same_name_wins():
 
 
 def test_gpu_memory_where_torch_uses_cuda(monkeypatch):
-    cuda = types.SimpleNamespace(is_initialized=lambda: True, max_memory_allocated=lambda: 123)
+    peaks = [100, 0, 23]
+    cuda = types.SimpleNamespace(
+        is_initialized=lambda: True, device_count=lambda: 3, max_memory_allocated=peaks.__getitem__
+    )
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
     assert rlm.Logger(rlm.Metrics(), []).log(1)["memory/gpu_peak_bytes"] == 123
 
@@ -202,10 +207,129 @@ def test_a_row_that_no_sink_could_write_fails_every_rank():
 
 def test_a_row_waits_until_its_log_is_mended(tmp_path):
     path = tmp_path / "log.csv"
-    path.write_text("step;a\n")
+    path.write_text("steps,a\n")
     with rlm.Logger(rlm.Metrics(), [rlm.CSV(path)]) as logger:
-        with pytest.raises(ValueError, match="semicolons"):
+        with pytest.raises(ValueError, match="no column is called 'step'"):
             logger.write({"a": 1}, 1)
         path.write_text("step,a\n")
         logger.write({"a": 2}, 2)
     assert path.read_text() == "step,a\n1,1\n2,2\n"
+
+
+def test_speed_counts_from_start_unless_a_state_is_loaded():
+    clock = Clock()
+    first = rlm.Logger(rlm.Metrics(clock=clock), [], start=1e7)
+    clock.now = 2
+    assert first.log(10_000_100)["time/steps_per_second"] == 50
+    sink = Recorder()
+    second = rlm.Logger(rlm.Metrics(clock=clock), [sink], start=np.int64(7))
+    second.write({}, 3)
+    second.load_state_dict(first.state_dict())
+    clock.now = 3
+    assert second.log(10_000_110)["time/steps_per_second"] == 10
+    assert sink.events == [3, "rewind 10000100", 10_000_110]
+
+
+@pytest.mark.parametrize("options", [{"start": -1}, {"start": 0.5}, {"derive": "ratio"}])
+def test_bad_options(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        rlm.Logger(rlm.Metrics(), [], **options)
+
+
+def test_derive_gives_the_pooled_explained_variance_in_the_same_row():
+    rng = np.random.default_rng(0)
+    targets = [rng.normal(0, 1, 50), rng.normal(6, 1, 200)]
+    errors = [rng.normal(0, 0.9, len(part)) for part in targets]
+
+    def derive(row):
+        return {"value": {"explained": 1 - (row.pop("error/std") / row["target/std"]) ** 2}}
+
+    def rank(comm):
+        metrics, rows = rlm.Metrics({"*": rlm.Stats()}, comm=comm), []
+        logger = rlm.Logger(metrics, [lambda row, step: rows.append(row)], derive=derive)
+        metrics.add({"target": targets[comm.rank], "error": errors[comm.rank]})
+        return logger.log(1), rows
+
+    (row, written), (other_row, _) = run_ranks(rank, 2)
+    pooled = 1 - np.var(np.concatenate(errors)) / np.var(np.concatenate(targets))
+    assert row["value/explained"] == pytest.approx(pooled)
+    assert "error/std" in row
+    assert written == [row] == [other_row]
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"), [(lambda row: 1 / 0, ZeroDivisionError), (lambda row: 0.5, TypeError)]
+)
+def test_if_derive_fails_the_values_stay(bad, error):
+    metrics, sink, derives = rlm.Metrics(), Recorder(), [lambda row: None, bad]
+    logger = rlm.Logger(metrics, [sink], derive=lambda row: derives.pop()(row))
+    metrics.add({"x": 3})
+    with pytest.raises(error, match=r"division|derive must return"):
+        logger.log(1)
+    row = logger.log(2)
+    assert (row["x"], row["iteration"], sink.events) == (3, 0, [2])
+
+
+def test_rich_values_reach_callables_and_formats_keep_what_they_can(tmp_path, capsys):
+    image, rows = object(), []
+    rich = {
+        "path": pathlib.PurePosixPath("runs/a.pt"),
+        "words": ["a", "b"],
+        "scores": [np.float32(1), None, NAN],
+        "ragged": [[1], [2, 3]],
+        "image": image,
+        "images": [image],
+    }
+    files = [rlm.CSV(tmp_path / "log.csv"), rlm.JSONL(tmp_path / "log.jsonl"), rlm.Console()]
+    logger = rlm.Logger(rlm.Metrics(), [*files, lambda row, step: rows.append(row)])
+    with pytest.warns(UserWarning, match="cannot hold") as caught:
+        logger.write(rich, 1)
+    logger.write(rich, 2)
+    assert rows == [rich, rich]
+    assert rows[0]["image"] is rows[0]["images"][0] is image
+    assert len(caught) == 5 + 2 + 5
+    assert (tmp_path / "log.csv").read_text() == "step,path\n1,runs/a.pt\n2,runs/a.pt\n"
+    assert json.loads((tmp_path / "log.jsonl").read_text().splitlines()[0]) == {
+        "step": 1,
+        "path": "runs/a.pt",
+        "words": ["a", "b"],
+        "scores": [1, None, None],
+        "ragged": [[1], [2, 3]],
+    }
+    assert capsys.readouterr().out.split()[:5] == ["step", "1", "path", "runs/a.pt", "step"]
+
+
+def test_numbers_that_cannot_be_read_are_still_refused():
+    itself = []
+    itself.append(itself)
+    for value in (np.ones(2, complex), itself):
+        with pytest.raises((TypeError, ValueError), match="'bad'"):
+            rlm.Logger(rlm.Metrics(), []).write({"bad": value}, 1)
+
+
+def test_rewind_acts_at_once_on_rank_0_and_does_not_communicate():
+    sinks = [Recorder(), Recorder()]
+    for rank, sink in enumerate(sinks):
+        logger = rlm.Logger(rlm.Metrics(comm=Seat(rank, 2)), [sink, lambda row, step: None])
+        logger.write({}, 9)
+        logger.rewind(5.0)
+    assert [sink.events for sink in sinks] == [[9, "rewind 5"], []]
+
+
+def test_rewind_drops_later_held_rows_and_waits_for_a_full_disk():
+    sink = Recorder(DISK_FULL)
+    logger = rlm.Logger(rlm.Metrics(), [sink])
+    with pytest.warns(UserWarning, match="No space left"):  # noqa: PT031
+        logger.write({}, 1)
+        logger.write({}, 3)
+        logger.rewind(2)
+    sink.error = None
+    logger.write({}, 2)
+    logger.load_state_dict(logger.state_dict())
+    logger.rewind(7)
+    assert sink.events == ["rewind 2", 1, 2, "rewind 2"]
+
+
+def test_sink_is_a_type_for_any_callable(tmp_path):
+    assert all(isinstance(sink, rlm.Sink) for sink in (print, rlm.CSV(tmp_path), Recorder()))
+    assert not isinstance("log.csv", rlm.Sink)
