@@ -10,7 +10,17 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import NAN, ROOT, mpiexec, need, need_installed, run, torchrun
+from tests.support import (
+    NAN,
+    ROOT,
+    free_port,
+    mpiexec,
+    need,
+    need_installed,
+    run,
+    started,
+    torchrun,
+)
 
 gym = need("gymnasium")
 EXAMPLES = ROOT / "docs/examples"
@@ -152,6 +162,25 @@ def test_ppo_learns_saves_and_resumes(ranks, tmp_path):
         "memory/cpu_peak_bytes",
     ):
         assert column(rows, name)[0] > 0
+
+
+def test_ppo_saves_and_leaves_when_one_rank_is_pre_empted(tmp_path):
+    need_installed("torch")
+    (tmp_path / "progress.csv").write_text("step\n2048\n")  # As if killed before its first save.
+    command = python("ppo.py", "--steps", 10**9, "--save-every", 10**9, "--folder", tmp_path)
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with (
+        started(*command, env={**group, "RANK": "0"}) as first,
+        started(*command, env={**group, "RANK": "1"}) as second,
+    ):
+        assert first.stdout.readline().startswith("step 2,048")
+        second.terminate()
+        for process in (first, second):
+            _, err = process.communicate(timeout=60)
+            assert process.returncode == 0, err
+    steps = column(read_csv(tmp_path / "progress.csv"), "step").tolist()
+    (saved,) = (int(path.stem[6:]) for path in tmp_path.glob("*.pt"))
+    assert steps == list(range(2048, saved + 1, 2048))
 
 
 def test_ppo_needs_at_most_25_lines_of_glue():

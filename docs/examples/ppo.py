@@ -1,11 +1,14 @@
 """PPO on CartPole with torch. Run it again with the same folder, and it resumes.
 
+SIGTERM to any rank makes all of them finish the iteration, save and leave.
+
 python ppo.py
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 ppo.py
 """
 
 import argparse
 import os
+import signal
 from pathlib import Path
 
 import gymnasium as gym
@@ -19,6 +22,7 @@ import rlmetrics as rlm
 ENVS, HORIZON, EPOCHS, MINIBATCH, GAMMA, LAMBDA, CLIP = 8, 128, 6, 256, 0.98, 0.9, 0.2
 KEEP = {"last": 1, "all": None, "none": 0}
 RULES = {"recent/*": rlm.Window(100), "new/*": rlm.Stats(ddof=1), "interactions": rlm.Lifetime()}
+signals = []  # Those that this rank has received.
 
 
 class Agent(nn.Module):
@@ -96,6 +100,8 @@ def train(args):
         step, *states = torch.load(latest, weights_only=True)
         for part, state in zip((agent, optimizer, logger), states):
             part.load_state_dict(state)
+    else:
+        logger.rewind(-1)  # A run may have logged rows, and died before it saved.
     should_save = rlm.Every(args.save_every, start=step)
 
     model = nn.parallel.DistributedDataParallel(agent) if dist.is_initialized() else agent
@@ -120,8 +126,11 @@ def train(args):
                 metrics.add({"train": statistics})
             metrics.add({"interactions": ENVS * HORIZON})
             logger.log(step)
-            if should_save(step) or step >= args.steps:
+            leaving = any(comm.allgather(bool(signals)))
+            if should_save(step) or step >= args.steps or leaving:
                 checkpoints.save(step)  # Right after `log`, rank 0's state serves every rank.
+            if leaving:
+                break
 
 
 def main():
@@ -131,6 +140,7 @@ def main():
     parser.add_argument("--keep", choices=KEEP, default="last")
     parser.add_argument("--folder", type=Path, default="runs/ppo")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
     torch.set_num_threads(1)
     if "WORLD_SIZE" in os.environ:
         dist.init_process_group("gloo")
