@@ -243,7 +243,7 @@ class Logger:
                 counts = shared["logged_step"], shared["iteration"], extra["last_row_step"]
                 logged_step, iteration, last = (whole_number("a count", n) for n in counts)
                 ages = _Progress(extra["elapsed"], extra["interval"], logged_step, iteration, last)
-                progress, metrics = ages.on_other_clock(self._feed.clock()), extra["metrics"]
+                progress, metrics = ages.on_other_clock(self._feed.clock()), {**extra["metrics"]}
                 outboxes, strays = self._match(list(extra.get("sinks", ())), last)
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 raise ValueError(f"This state is damaged: {error!r}.") from error

@@ -28,6 +28,13 @@ def append_in_halves(path, data, append=files.append):
     append(path, data[len(data) // 2 :])
 
 
+def read_in_halves(path, spans, read=files._read):
+    for data in read(path, spans):
+        yield data[: len(data) // 2]
+        die_if("mid.dropped")
+        yield data[len(data) // 2 :]
+
+
 def replace(source, target, replace=os.replace):
     die_if(f"renaming{target.suffix}")
     replace(source, target)
@@ -38,7 +45,7 @@ def write(path):
     files.append(path, json.dumps(states).encode())
 
 
-files.append, os.replace = append_in_halves, replace
+files.append, files._read, os.replace = append_in_halves, read_in_halves, replace
 rules = {
     "return": rlm.Window(7),
     "steps": rlm.Lifetime(),
@@ -55,6 +62,8 @@ with rlm.Logger(metrics, sinks) as logger:
         step = saved["step"]
         logger.load_state_dict(saved["logger"])
         normalizer.load_state_dict(saved["normalizer"])
+    else:
+        logger.rewind(-1)
     should_log, should_save = rlm.Every(2, start=step), rlm.Every(6, start=step)
     while step < 20:
         step += 1

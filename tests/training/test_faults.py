@@ -6,6 +6,7 @@ import json
 import os
 import resource
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,9 @@ import pytest
 
 import rlmetrics as rlm
 from tests.support import mpiexec, need_installed, run, run_together
+
+IN_CI = bool(os.environ.get("CI"))
+STOPPED_JOB = sys.executable, "-m", "tests.training.stopped_job"
 
 
 def job(folder, *kill):
@@ -43,6 +47,8 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize(
     "kills",
     [
+        [("rank1", 11), ("mid.dropped", 8), ("renaming.jsonl", 8), ("mid.jsonl", 14)],
+        [("mid.csv", 4)],
         [("rank1", 11)],
         [("mid.csv", 8)],
         [("mid.csv", 16)],
@@ -51,8 +57,7 @@ def unbroken(tmp_path_factory):
         [("mid.ckpt", 12)],
         [("renaming.ckpt", 18)],
         [("mid.csv", 2)],
-        [("rank1", 11), ("mid.dropped", 8), ("renaming.jsonl", 8), ("mid.jsonl", 14)],
-    ],
+    ][: None if IN_CI else 2],
     ids=str,
 )
 def test_a_killed_and_resumed_run_leaves_the_same_logs(tmp_path, unbroken, kills):
@@ -120,3 +125,15 @@ def test_a_failing_disk_harms_nothing_earlier(folder, fault, column):
         assert contents() == before
         logger.write({"a": 0.3}, 3)
     assert [int(row[0][1]) for row in logs(folder)] == [1, 2, 3] * 2
+
+
+def test_a_run_that_is_stopped_at_any_moment_leaves_the_logs_of_an_unbroken_one(tmp_path):
+    need_installed("tensorboard")
+    wanted = 400 if IN_CI else 40
+    stops = json.loads(run(*STOPPED_JOB, "runs", tmp_path, wanted))
+    assert sorted(stops) == ["SIGINT", "SIGKILL", "SIGTERM"]
+
+
+def test_a_kill_at_any_moment_leaves_a_whole_folder_checkpoint(tmp_path):
+    found = json.loads(run(*STOPPED_JOB, "folders", tmp_path))
+    assert min(found["old"], found["new"], found["again"]) > 10

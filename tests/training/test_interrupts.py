@@ -1,0 +1,218 @@
+"""Ctrl-C and signal handlers at every moment of a call: no row is lost, and none is doubled."""
+
+import contextlib
+import csv
+import itertools
+import json
+import os
+import random
+import signal
+import sys
+
+import pytest
+
+import rlmetrics as rlm
+from tests.support import need, through_json
+
+Event = need("tensorboard.compat.proto.event_pb2").Event
+
+# An interrupt between `open` and `with` leaves the file to the collector. One inside a generator
+# that is being discarded goes nowhere.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
+IN_CI = bool(os.environ.get("CI"))
+
+
+class Doubling(rlm.CSV):
+    def __call__(self, row, step):
+        super().__call__({**row, "twice": 2 * row["x"]}, step)
+
+
+def build(folder):
+    metrics = rlm.Metrics({"x": rlm.Sum()})
+    sinks = [Doubling(folder / "log.csv"), rlm.JSONL(folder / "log.jsonl"), rlm.TensorBoard(folder)]
+    return metrics, rlm.Logger(metrics, sinks)
+
+
+def values(folder):
+    """The x of each row, which must be the same in all three logs."""
+    with open(folder / "log.csv", newline="") as file:
+        table = [int(row["x"]) for row in csv.DictReader(file)]
+    lines = [json.loads(line)["x"] for line in (folder / "log.jsonl").read_text().splitlines()]
+    data, events = b"".join(path.read_bytes() for path in sorted(folder.glob("*tfevents*"))), []
+    while data:
+        size = int.from_bytes(data[:8], "little")
+        events += Event.FromString(data[12 : 12 + size]).summary.value
+        data = data[16 + size :]
+    assert table == lines == [event.simple_value for event in events if event.tag == "x"]
+    return table
+
+
+def strike(call, moment, action):
+    """Run `action` at one of the places in `call` where CPython may run a signal handler."""
+    seen = 0
+
+    def count(frame, event, argument):
+        nonlocal seen
+        if event in ("call", "c_return") and frame.f_code is not strike.__code__:
+            seen += 1
+            if seen > moment:
+                sys.setprofile(None)
+                action()
+
+    sys.setprofile(count)
+    try:
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return seen > moment
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def moments(stride):
+    """Every moment in CI, and an even spread of them otherwise."""
+    return itertools.count(0, 1 if IN_CI else stride)
+
+
+@pytest.mark.parametrize(("case", "stride"), [("log", 5), ("write", 2), ("resumed", 19)])
+def test_ctrl_c_at_any_moment(tmp_path, case, stride):
+    for moment in moments(stride):
+        folder = tmp_path / str(moment)
+        metrics, logger = build(folder)
+        metrics.add({"x": 1})
+        logger.log(1)
+        if case == "resumed":
+            state = logger.state_dict()
+            logger.write({"x": 9}, 1)
+            metrics, logger = build(folder)
+            logger.load_state_dict(state)
+            metrics.add({"late": 0})
+        if case == "write":
+            struck = strike(lambda logger=logger: logger.write({"x": 2}, 1), moment, ctrl_c)
+            logger.write({"x": 3}, 1)
+            assert values(folder) in ([1, 2, 3], [1, 3])
+        else:
+            metrics.add({"x": 2})
+            struck = strike(lambda logger=logger: logger.log(1), moment, ctrl_c)
+            if left := metrics.reduce().get("x"):
+                logger.write({"x": left}, 1)
+            logger.close()
+            assert values(folder) == [1, 2], moment
+        if not struck:
+            break
+    assert moment > 200
+
+
+def test_a_handler_that_saves_at_any_moment_gets_every_row_or_an_error(tmp_path):
+    outcomes = set()
+    for moment in moments(7):
+        folder, states = tmp_path / str(moment), []
+        metrics, logger = build(folder)
+        logger.write({"x": 1}, 1)
+        metrics.add({"x": 2})
+
+        def save(logger=logger, states=states):
+            with contextlib.suppress(RuntimeError):
+                states.append(through_json(logger.state_dict()))
+
+        if not strike(lambda logger=logger: logger.log(1), moment, save):
+            break
+        assert values(folder) == [1, 2]
+        outcomes.add(len(states))
+        for state in states:
+            metrics, logger = build(folder)
+            logger.load_state_dict(state)
+            logger.write({"x": metrics.reduce().get("x", 0)}, 1)
+            assert values(folder) in ([1, 2], [1, 2, 0]), moment
+    assert outcomes == {0, 1}
+
+
+@pytest.mark.parametrize("call", ["write", "close", "state_dict"])
+def test_a_handler_whose_error_escapes_costs_no_row(tmp_path, call):
+    refused = 0
+    for moment in moments(7):
+        folder, worked = tmp_path / str(moment), []
+        metrics, logger = build(folder)
+        logger.write({"x": 1}, 1)
+        metrics.add({"x": 2})
+
+        def handler(logger=logger, worked=worked):
+            getattr(logger, call)(*[{"x": 4}, 1] if call == "write" else [])
+            worked.append(4 if call == "write" else 0)
+
+        try:
+            if not strike(lambda logger=logger: logger.log(1), moment, handler):
+                break
+        except RuntimeError:
+            refused += 1
+        except ValueError:
+            assert (call, worked) == ("close", [0])
+        logger.close()
+        assert sum(values(folder)) + metrics.reduce().get("x", 0) == 3 + sum(worked), moment
+    assert refused
+
+
+@pytest.mark.timeout(120, method="thread")  # The default method needs SIGALRM for itself.
+def test_real_timer_signals(tmp_path):
+    def handler(number, frame):
+        if armed:
+            raise KeyboardInterrupt
+
+    rng, armed, struck, rounds = random.Random(0), False, 0, 5000 if IN_CI else 300
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        for batch in range(rounds // 20):
+            metrics, logger = build(tmp_path / str(batch))
+            for step in range(20):
+                metrics.add({"x": 1})
+                try:
+                    armed = True
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 1e-3))
+                    logger.log(step)
+                    armed = False
+                except KeyboardInterrupt:
+                    armed, struck = False, struck + 1
+            metrics.add({"x": 1})
+            logger.log(20)
+            assert sum(values(tmp_path / str(batch))) == 21
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert struck
+
+
+def test_a_save_from_inside_a_save_is_refused(tmp_path):
+    def write(path):
+        path.write_text("weights")
+        with pytest.raises(RuntimeError, match="signal handler"):
+            checkpoints.save(2)
+
+    checkpoints = rlm.Checkpoints(tmp_path, write)
+    assert checkpoints.save(1) == checkpoints.latest()
+
+
+def test_a_sink_may_write_and_save_from_inside_log(tmp_path):
+    def evaluate(row, step):
+        if "iteration" in row:
+            logger.write({"x": 2}, step)
+            checkpoints.save(step)
+
+    def write(path):
+        path.write_text(json.dumps(logger.state_dict()))
+
+    path, metrics = tmp_path / "log.jsonl", rlm.Metrics()
+    logger = rlm.Logger(metrics, [evaluate, rlm.JSONL(path)])
+    checkpoints = rlm.Checkpoints(tmp_path, write)
+    metrics.add({"x": 1})
+    logger.log(5)
+    logger.write({"x": 9}, 5)
+    logger.load_state_dict(json.loads(checkpoints.latest().read_text()))
+    logger.write({"x": 3}, 6)
+    assert [json.loads(line)["x"] for line in path.read_text().splitlines()] == [1, 2, 3]
