@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import re
-from typing import Any
 
 from rlmetrics.sinks import _csv_syntax as syntax
 from rlmetrics.sinks._rows import Row
@@ -36,7 +35,6 @@ class Form:
                 raise FormError(f"its header has the column {name!r} twice", "Rename one")
             if not syntax.is_quoted(cell) and cell != cell.strip():
                 self._loose[syntax.unguard(cell.strip(), self.separator)].append(column)
-                self._loose[name.strip()].append(column)
 
     @classmethod
     def of_header(cls, text: str) -> "Form | None":
@@ -97,15 +95,11 @@ class Form:
 
     def fit(self, row: Row, step: int) -> tuple["Form", str]:
         """The line for a row, and this form with any columns that it needs added."""
-        cells: dict[int, Any] = {self.step_column: step}
-        others = {}
-        for name, value in row.items():
-            name = name.encode(errors="backslashreplace").decode()  # As the file will spell it.
-            while name in others:
-                name += "\\"
-            others[name] = value
-        for name in [name for name in others if name in self._exact]:
-            cells[self._exact[name]] = others.pop(name)
+        if not "".join(row).isascii():
+            row = _encodable(row)
+        cells = {self._exact[name]: value for name, value in row.items() if name in self._exact}
+        cells[self.step_column] = step
+        others = {name: value for name, value in row.items() if name not in self._exact}
         new: list[str] = []
         for name, value in others.items():
             free = (column for column in self._loose.get(name, ()) if column not in cells)
@@ -119,3 +113,14 @@ class Form:
             for column in range(len(form.header))
         )
         return form, self.separator.join(line)
+
+
+def _encodable(row: Row) -> Row:
+    """The row with its names as UTF-8 will spell them, and still all different."""
+    spelled: Row = {}
+    for name, value in row.items():
+        name = name.encode(errors="backslashreplace").decode()
+        while name in spelled:
+            name += "\\"
+        spelled[name] = value
+    return spelled

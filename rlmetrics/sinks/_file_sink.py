@@ -105,7 +105,7 @@ class FileSink(abc.ABC):
         """Write one row, which may be nested. It is flushed when the call returns."""
         flat, left_out = read_row(row, self._convert)
         step = whole_number("step", step)
-        with self._lock.unheld():
+        with self._own_lock():
             known = self._prepare()
             if not self._started:
                 self._started = True
@@ -124,20 +124,23 @@ class FileSink(abc.ABC):
     def rewind(self, step: SupportsInt) -> None:
         """Move the rows after `step` to a `.dropped` file beside the log."""
         tally, step = getattr(step, "tally", None), whole_number("step", step)
-        with self._lock.unheld():
+        with self._own_lock():
             self._rewind(step, tally)
             self._started = True
 
     def close(self) -> None:  # noqa: B027
         """Do nothing: the file is only open while a row is written."""
 
+    def _own_lock(self) -> Lock:
+        if self._pid != os.getpid():  # A fork is a copy too.
+            self._forget()
+        return self._lock.unheld()
+
     def _tally(self) -> Tally:
-        with self._lock.unheld():
+        with self._own_lock():
             return self._survey().tally
 
     def _survey(self) -> Survey:
-        if self._pid != os.getpid():
-            self._forget()
         fingerprint = self._fingerprint()
         if self._known is None or self._known.fingerprint != fingerprint:
             self._known, tally, last_step, has_fault = None, Tally(), None, False
@@ -154,8 +157,6 @@ class FileSink(abc.ABC):
 
         If the log still begins with the `saved` rows, exactly those stay, whatever their steps.
         """
-        if self._pid != os.getpid():
-            self._forget()
         self._known, tally, faults = None, Tally(), []
         by_step, by_count = _Cut(), _Cut()
         cut = by_count if saved == tally else by_step
@@ -196,6 +197,12 @@ class FileSink(abc.ABC):
                 "Logger.rewind(-1), or log to another place.",
                 stacklevel=3,
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was read from the files stays behind."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_known", "_form")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -15,6 +15,7 @@ Row = dict[str, Any]
 Tree = Mapping[Any, Any] | tuple[Any, ...]  # The tuple is a named one.
 
 _MAX_DEPTH = 32
+_SIMPLE = frozenset({float, int, bool, str, type(None)})
 
 
 @runtime_checkable
@@ -45,6 +46,8 @@ def plain_row(row: Tree) -> Row:
 
 
 def plain_value(name: str, leaf: Any) -> Any:
+    if type(leaf) in _SIMPLE:
+        return leaf
     if not (isinstance(leaf, list | tuple) and _has_none(name, leaf)):
         try:
             return snapshot(repr(name), leaf)
@@ -64,6 +67,8 @@ def _has_none(name: str, items: list[Any] | tuple[Any, ...], depth: int = 0) -> 
 
 def copy_value(value: Any) -> Any:
     """Copy lists and arrays, which their owner may change. Other objects stay themselves."""
+    if type(value) in _SIMPLE:
+        return value
     if type(value) is list:
         return [copy_value(item) for item in value]
     return value.copy() if is_array(value) else value
@@ -79,7 +84,7 @@ def is_array(value: Any) -> bool:
 
 def as_cell(value: Any) -> Any:
     """Return a number, text, None or an array of numbers. Anything else is a `TypeError`."""
-    if value is None or isinstance(value, int | float | str) or is_array(value):
+    if type(value) in _SIMPLE or is_array(value):
         return value
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)

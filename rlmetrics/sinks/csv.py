@@ -64,6 +64,8 @@ class CSV(LineLog):
                 padding = [""] * (len(form.header) + 1 - len(cells))
                 raw = raw.rstrip(b"\r\n") + self._encode(form.separator.join(padding + added))
             yield raw
+        if not cells:
+            yield self._missing_end()
 
     def _parse(self, lines: Lines) -> Iterator[Record]:
         self._form = None

@@ -28,6 +28,8 @@ class JSONL(LineLog):
     """
 
     def _convert(self, value: Any) -> Any:
+        if type(value) is float:
+            return value if math.isfinite(value) else None
         if isinstance(value, list | tuple):
             return [self._convert(plain_value("a list", item)) for item in value]
         if isinstance(value, np.ndarray):
@@ -36,7 +38,7 @@ class JSONL(LineLog):
             if value.dtype.kind in "OU":
                 return self._convert(value.tolist())
             return as_cell(value).tolist()
-        return None if isinstance(value, float) and not math.isfinite(value) else as_cell(value)
+        return as_cell(value)
 
     def _write(self, row: Row, step: int) -> None:
         self._append(self._encode(json.dumps({"step": step, **row}, allow_nan=False)))

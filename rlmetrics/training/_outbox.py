@@ -98,10 +98,14 @@ class Outbox:
                 self._sent = letter, None  # It would only fail again.
             raise
 
+    def _check_idle(self) -> None:
+        """Refuse a signal handler that would close or replace this outbox in mid-row."""
+        if isinstance(self.sink, FileSink):
+            self._busy.unheld()
+
     def close(self) -> None:
         """Try the waiting rows once more, and close the sink whatever comes of that."""
-        if isinstance(self.sink, FileSink):
-            self._busy.unheld()  # It could not finish the row that it is writing.
+        self._check_idle()
         try:
             self.flush()
         except OSError as error:
@@ -113,6 +117,7 @@ class Outbox:
 
     def rewound(self, step: int, *, anew: bool = False) -> "Outbox":
         """An outbox without the rows after `step`. `anew` cancels the rewinds not yet made."""
+        self._check_idle()
         held = [old._replace(reached=min(old.reached, step)) for old in self.held()]
         waiting = [] if anew else self._rewinds
         exact = [old for old in waiting if isinstance(old, SavedStep)]
@@ -151,6 +156,7 @@ class Outbox:
 
     def loaded(self, saved: dict[str, Any]) -> "Outbox":
         """An outbox that takes this one's sink back to what `save` gave."""
+        self._check_idle()
         rewind = reached = whole_number("step", saved["step"])
         if saved["tally"] is not None:
             rewind = SavedStep(rewind)

@@ -98,6 +98,7 @@ def test_a_list_in_a_text_is_left_as_it_is(path):
         ('A 5" disk\n\n# x,step\nstep,a\n', 'A 5" disk\n\n# x,step\nstep,a,b\n9,3,4\n'),
         ("# seed 1\n", "# seed 1\nstep,a,b\n9,3,4\n"),
         ("step,a\n1,2\n# lr, halved\n", "step,a,b\n1,2,\n# lr, halved\n9,3,4\n"),
+        ("a,step\n  ", "a,step,b\n  \n3,9,4\n"),
         ("#,step,a\n", "#,step,a,b\n,9,3,4\n"),
         ("step, a\n1, 2\n", "step, a,b\n1, 2,\n9,3,4\n"),
         ("b , step , a\n", "b , step , a\n4,9,3\n"),

@@ -134,8 +134,10 @@ def test_a_handler_that_saves_at_any_moment_gets_every_row_or_an_error(tmp_path)
     assert outcomes == {0, 1}
 
 
-@pytest.mark.parametrize("call", ["write", "close", "state_dict"])
-def test_a_handler_whose_error_escapes_costs_no_row(tmp_path, call):
+@pytest.mark.parametrize(
+    ("call", "arguments"), [("write", ({"x": 4}, 1)), ("rewind", (1,)), ("close", ())]
+)
+def test_a_handler_whose_error_escapes_costs_no_row(tmp_path, call, arguments):
     refused = 0
     for moment in moments(7):
         folder, worked = tmp_path / str(moment), []
@@ -144,7 +146,7 @@ def test_a_handler_whose_error_escapes_costs_no_row(tmp_path, call):
         metrics.add({"x": 2})
 
         def handler(logger=logger, worked=worked):
-            getattr(logger, call)(*[{"x": 4}, 1] if call == "write" else [])
+            getattr(logger, call)(*arguments)
             worked.append(4 if call == "write" else 0)
 
         try:
