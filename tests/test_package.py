@@ -24,10 +24,10 @@ SOURCES = sorted((ROOT / "rlmetrics").rglob("*.py"))
 PUBLIC = """
     CSV Checkpoints Communicator Concat Console DEFAULT_POLICY_ID Ema Episodes Every EverySeconds
     JSONL JaxComm LEARNER_INFO LEARNER_STATS_KEY Last LearnerInfoBuilder Lifetime LocalComm Logger
-    Max Mean Metrics Min Moments Normalizer Partial Quantiles Rate Reducer Sink Stats Sum TensorBoard
+    Max Mean Metrics Min Moments Normalizer Partial Quantiles Rate Reducer Stats Sum TensorBoard
     ThreadComm TorchComm Window all_tower_reduce allgather_flat contains_multiple count_multiples
     flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
-    check_communicator check_reducer metric_trees run_ranks shards __version__
+    check_communicator check_reducer metric_trees run_ranks shards __version__ Sink
 """
 
 

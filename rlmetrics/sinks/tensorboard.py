@@ -31,11 +31,8 @@ class TensorBoard(FileSink):
     It writes in the calling thread. TensorBoard's own writer has a thread of its own, from which a
     full disk would surface too late to keep the row.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
+    >>> def show(folder):  # It needs the `tensorboard` extra.
     ...     TensorBoard(folder)({"loss": 0.5, "td_error": [0.1, -0.3], "phase": "warm-up"}, 100)
-    ...     print(os.listdir(folder)[0][:19])
-    events.out.tfevents
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

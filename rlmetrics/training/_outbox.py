@@ -73,16 +73,17 @@ class Outbox:
                 while self._rewinds and (self._letters or rewind_now):
                     if hasattr(self.sink, "rewind"):
                         self.sink.rewind(self._rewinds[0])
-                    del self._rewinds[0]
+                    del self._rewinds[:1]
                 while self._letters:
                     self._send(self._letters[0])
-                    self._letters.popleft()
+                    if self._letters:
+                        self._letters.popleft()
             finally:
                 while len(self._letters) > ROW_LIMIT:
                     self._letters.popleft()
                     self.lost += 1
 
-    def _send(self, letter: Letter) -> None:
+    def _send(self, letter: Letter, *, first_try: bool = True) -> None:
         row, tally = {name: copy_value(value) for name, value in letter.row.items()}, self._tally()
         self._sent = letter, tally.rows if tally else None
         try:
@@ -91,12 +92,19 @@ class Outbox:
             if self._tally() == tally:
                 self._sent = None
             raise
-        except Exception as error:
-            # Our own code fails for a bad row or by a signal handler's error, and for nothing else.
-            ours = type(self.sink).__call__ is FileSink.__call__
-            if not ours or isinstance(error, TypeError | ValueError):
-                self._sent = letter, None  # It would only fail again.
+        except Exception:
+            # Only another try can tell a signal handler's error from one that the row causes.
+            if first_try and tally is not None and self._tally() == tally:
+                with contextlib.suppress(Exception):
+                    self._send(letter, first_try=False)
+            else:
+                self._sent = letter, None
             raise
+
+    def retire(self) -> None:
+        """Leave the rest to a successor, even if a flush of this outbox is under way."""
+        self._letters.clear()
+        self._rewinds.clear()
 
     def _check_idle(self) -> None:
         """Refuse a signal handler that would close or replace this outbox in mid-row."""

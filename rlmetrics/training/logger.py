@@ -153,8 +153,7 @@ class Logger:
                 self._check_open()
                 before = self._settle()
                 after = before._replace(last_row_step=min(before.last_row_step, step))
-                outboxes = [outbox.rewound(step) for outbox in self._outboxes]
-                self._progress.value, self._outboxes[:] = after, outboxes
+                self._replace(after, [outbox.rewound(step) for outbox in self._own_outboxes()])
             self._flush(rewind_now=True)
 
     def _settle(self) -> _Progress:
@@ -169,6 +168,13 @@ class Logger:
                 outbox.post(progress.newest)
             self._progress.value = settled
         return settled
+
+    def _replace(self, progress: _Progress, outboxes: list[Outbox]) -> None:
+        """In place, since a sink may have called this from inside the loop over the outboxes."""
+        retired = self._outboxes[: len(outboxes)]
+        self._progress.value, self._outboxes[: len(outboxes)] = progress, outboxes
+        for outbox in retired:
+            outbox.retire()
 
     def _own_outboxes(self) -> list[Outbox]:
         return self._outboxes if self._feed.comm.rank == 0 else []
@@ -254,7 +260,7 @@ class Logger:
                     stacklevel=2,
                 )
             self._metrics.load_state_dict(metrics)
-            self._progress.value, self._outboxes[: len(outboxes)] = progress, outboxes
+            self._replace(progress, outboxes)
 
     def _match(self, saved: list[Any], last_row_step: int) -> tuple[list[Outbox], list[str]]:
         """Outboxes that go back to a state, and the addresses whose rows no sink here takes."""

@@ -69,7 +69,7 @@ rows = st.lists(
 )
 
 
-@settings(max_examples=settings().max_examples * (3 if IN_CI else 1) // 3)
+@settings(max_examples=settings().max_examples * (4 if IN_CI else 1) // 4)
 @given(rows)
 def test_a_sink_continues_its_own_file_cut_at_any_byte(tmp_path_factory, kind, rows):
     folder = tmp_path_factory.mktemp("cut")

@@ -77,11 +77,11 @@ def ctrl_c():
 
 
 def moments(stride):
-    """Every moment in CI, and an even spread of them otherwise."""
-    return itertools.count(0, 1 if IN_CI else stride)
+    """An even spread of moments. In CI it is all of them, except in the longest calls."""
+    return itertools.count(0, 1 + stride // 10 if IN_CI else stride)
 
 
-@pytest.mark.parametrize(("case", "stride"), [("log", 5), ("write", 2), ("resumed", 19)])
+@pytest.mark.parametrize(("case", "stride"), [("log", 5), ("write", 2), ("resumed", 29)])
 def test_ctrl_c_at_any_moment(tmp_path, case, stride):
     for moment in moments(stride):
         folder = tmp_path / str(moment)

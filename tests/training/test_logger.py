@@ -56,7 +56,9 @@ def test_a_metric_of_the_same_name_wins():
     metrics = rlm.Metrics(clock=Clock())
     metrics.add({"iteration": 7, "time": {"elapsed": 8}})
     row = rlm.Logger(metrics, []).log(1)
-    assert_same([row["iteration"], row["time/elapsed"], row["time/steps_per_second"]], [7, 8, NAN])
+    assert_same(
+        [row["iteration"], row["time/elapsed"], row["time/steps_per_second"]], [7.0, 8.0, NAN]
+    )
 
 
 def test_gpu_memory_where_torch_uses_cuda(monkeypatch):
