@@ -15,9 +15,11 @@ def blocks(page):
     return re.findall(r"```(python|pycon)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
-)
+# A recipe needs a trainer around it, which it gets in tests/recipes.
+RUNNABLE = [page for page in PAGES if blocks(page) and page.name != "recipes.md"]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     need_installed("gymnasium")
     monkeypatch.chdir(tmp_path)

@@ -1,0 +1,67 @@
+"""The recipes that need processes of their own."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.recipes.page import logged
+from tests.support import ROOT, free_port, need_installed, run, run_together
+
+
+def job(name, *arguments, **settings):
+    here = Path.cwd()
+    env = {"PYTHONPATH": str(ROOT), "HOME": str(here), **settings}
+    script = Path(__file__).with_name(f"{name}_job.py")
+    return run(sys.executable, script, *arguments, cwd=here, env=env, timeout=300)
+
+
+@pytest.mark.timeout(360)
+def test_lightning_on_two_processes_with_a_resume(tmp_path):
+    need_installed("lightning")
+    # Given a port, Lightning does not open one to find a free one.
+    port = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    own_mean = float(job("lightning", **port).split()[-1])
+    rows = logged(tmp_path)
+    assert [(row["step"], row["iteration"]) for row in rows] == [(3, 0), (6, 1), (9, 2)]
+    for epoch, row in enumerate(rows):
+        x = np.arange(14) + 100 * epoch
+        assert [row["x"], row["max_x"], row["loss"]] == pytest.approx(
+            [x.mean(), x.max(), x @ x / 14]
+        )
+    assert rows[-1]["x"] == pytest.approx(own_mean)
+
+
+def test_tensor_parallel_replicas_count_once(tmp_path):
+    need_installed("torch")
+    command = sys.executable, "-m", "tests.recipes.replicas_job"
+    for code, out, err in run_together([(*command, rank, tmp_path) for rank in range(4)]):
+        assert (code, out.split()) == (0, ["400", "800"]), err
+    assert [(row["tokens"], row["reward"]) for row in logged(tmp_path)] == [(400, 4), (800, 4)]
+
+
+def stored_by(tracker):
+    need_installed(tracker)
+    # Also set here, so that no edit of a recipe can make a test reach out.
+    local = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    job("tracker", tracker, **local, MLFLOW_DISABLE_TELEMETRY="true")
+    return json.loads(Path("stored.json").read_text())
+
+
+def test_wandb_keeps_late_rows_and_those_after_a_resume():
+    records = stored_by("wandb")
+    assert {"pattern": "*", "axis": "global_step"} in records
+    rows = [record for record in records if "global_step" in record]
+    got = [(row["global_step"], row.get("loss", row.get("eval"))) for row in rows]
+    assert got == [(10, 10), (20, 20), (30, 30), (15, 1.5), (20, -20)]
+    assert (rows[0]["won %"], rows[0]["phase"]) == (1, "train")
+
+
+def test_mlflow_keeps_late_rows_and_those_after_a_resume():
+    history = stored_by("mlflow")
+    assert history["loss"] == [[10, 10], [20, -20], [20, 20], [30, 30]]
+    assert history["eval"] == [[15, 1.5]]
+    assert history["won _"] == [[10, 1], [20, 1], [30, 1]]
+    assert not {"phase", "unset", "returns"} & history.keys()
