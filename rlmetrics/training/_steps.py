@@ -12,6 +12,8 @@ from rlmetrics.trees import Path, check_depth, children, leaves, name_of
 
 PLAIN: Path = ()  # The path of a reward that is not a dict of terms.
 
+_BOOL = np.dtype(np.bool_)
+
 
 def read_envs(envs: Any, num_envs: int, *, rollout: bool) -> Array:
     array = as_array("envs", envs)
@@ -43,11 +45,11 @@ def _read_rows(what: str, values: Any, shape: Shape) -> Array:
 
 
 def read_flags(what: str, values: Any, shape: Shape) -> Array:
+    if type(values) is np.ndarray and values.dtype is _BOOL and values.shape == shape:
+        return values
     array = _read_rows(what, values, shape)
-    if array.dtype.kind == "b":
-        return array
-    flags = array.astype(np.bool_)
-    if np.count_nonzero(flags != array):
+    flags = array.astype(np.bool_, copy=False)
+    if flags is not array and np.count_nonzero(flags != array):
         raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
     return flags
 
