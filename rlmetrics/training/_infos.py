@@ -162,6 +162,8 @@ class FinalInfos:
     def _take(self, info: Info, episodes: Iterable[int], parent: Path) -> None:
         """Take from the info of one env. An array of one element is a number."""
         for path, _, value in self._entries(info, parent):
+            if type(value) is np.ndarray and value.dtype.hasobject and value.size == 1:
+                value = value.item()
             if type(value) not in (float, int, bool, str):
                 if isinstance(value, Mapping):
                     self._take(value, episodes, path)

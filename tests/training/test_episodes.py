@@ -225,6 +225,15 @@ def test_a_last_axis_of_one_is_read():
     )
 
 
+def test_an_array_of_one_object_is_that_object():
+    infos = {"big": np.array(2**70), "each": np.array([[None], [2]]), "date": np.zeros(2, "M8[s]")}
+    records = rlm.Episodes(2, autoreset="same_step").step([0, 0], [1, 1], infos=infos)
+    assert [record["info"] for record in records.values()] == [
+        {"big": 2**70},
+        {"big": 2**70, "each": 2},
+    ]
+
+
 def test_final_infos_may_be_an_array_of_dicts():
     infos = {
         "final_info": np.array([{"a": 1}, None, {"a": 3, "episode": {"r": np.ones(1)}}]),
