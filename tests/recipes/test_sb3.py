@@ -12,6 +12,16 @@ make_vec_env = need("stable_baselines3.common.env_util").make_vec_env
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "seed": 0, "device": "cpu"}
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads make a small network several times slower."""
+    torch = need("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize(
     ("algorithm", "options"), [("A2C", {"n_steps": 3}), ("DQN", {"buffer_size": 100})]
 )
