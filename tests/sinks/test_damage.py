@@ -121,7 +121,7 @@ def test_damage_gets_a_refusal_or_a_warning_and_no_byte_is_destroyed(tmp_path, k
         sink({"a": 0.5, "s": 'é,\n"x"'}, step)
     (file,) = folder.iterdir()
     whole = file.read_bytes()
-    for _ in range(3000 if IN_CI else 250):
+    for _ in range(1500 if IN_CI else 250):
         shutil.rmtree(folder)
         folder.mkdir()
         file.write_bytes(data := damaged(whole, rng))

@@ -23,7 +23,12 @@ import rlmetrics as rlm
 STEPS = 12
 
 
-def stopped(function, moment, number, counts=lambda event, argument: True):
+def may_handle_signals(event, argument):
+    """An error before a call into C would skip it, even a lock's `__exit__`, as no signal can."""
+    return event in ("call", "c_return")
+
+
+def stopped(function, moment, number, counts=may_handle_signals):
     """Call `function` in a child that gets a signal at its `moment`th event. Tell if it did."""
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -102,7 +107,7 @@ def logs(folder):
 def runs(folder, wanted_stops):
     train(folder / "warm-up")
     events = itertools.count()
-    sys.setprofile(lambda *_: next(events))
+    sys.setprofile(lambda frame, *event: may_handle_signals(*event) and next(events))
     train(folder / "unbroken")
     sys.setprofile(None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
