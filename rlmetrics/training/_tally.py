@@ -11,7 +11,7 @@ NO_ENVS = np.empty(0, np.intp)
 
 
 class Tally(NamedTuple):
-    """The unfinished episode of each env. Its arrays are never changed."""
+    """The unfinished episode of each env. A step makes a new tally, and leaves this as it is."""
 
     sums: dict[Path, Array]  # For each term of the reward.
     steps: int
@@ -30,9 +30,17 @@ class Ends(NamedTuple):
 
 
 def advance(
-    tally: Tally, rewards: dict[Path, Array], ended: Array, envs: Array | None, next_step: bool
+    tally: Tally,
+    rewards: dict[Path, Array],
+    ended: Array,
+    envs: Array | None,
+    next_step: bool,
+    own_starts: bool = False,
 ) -> tuple[Tally, Ends | None]:
-    """Take one step of `envs`, or of all. The rewards have no NaN."""
+    """Take one step of `envs`, or of all. The rewards have no NaN.
+
+    `own_starts` says that `tally.starts` is a scratch copy, which may be changed in place.
+    """
     before, steps, starts, idle, quotas = tally
     steps, waiting, rows = steps + 1, NO_ENVS, None
     if envs is not None:
@@ -56,7 +64,7 @@ def advance(
         places = counted if rows is None else rows[counted]
         ends = Ends(places, counted, steps - starts[counted], [s[counted] for s in sums.values()])
     if len(done) or len(idle):
-        starts = starts.copy()
+        starts = starts if own_starts else starts.copy()
         for restarted in (done, idle) if len(idle) else (done,):
             starts[restarted] = steps
             for totals in sums.values():
@@ -70,10 +78,11 @@ def advance_rollout(
     tally: Tally, rewards: dict[Path, Array], ended: Array, envs: Array | None, next_step: bool
 ) -> tuple[Tally, Ends | None]:
     """As `advance`, for arrays with a first axis of time."""
-    found = []
+    tally, found = tally._replace(starts=tally.starts.copy()), []
     for time, flags in enumerate(ended):
         terms = {path: values[time] for path, values in rewards.items()}
-        tally, ends = advance(tally, terms, flags, None if envs is None else envs[time], next_step)
+        stepped = None if envs is None else envs[time]
+        tally, ends = advance(tally, terms, flags, stepped, next_step, own_starts=True)
         if ends:
             found.append((ends.places + time * len(flags), ends.envs, ends.lengths, *ends.sums))
     if not found:
