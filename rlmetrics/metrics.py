@@ -80,7 +80,7 @@ class Metrics:
 
     def reset(self) -> None:
         """Forget everything. If a key stands across intervals, every rank must reset."""
-        self._replace(Book(self._rules), 0.0, _History(), {})
+        self._replace(Book(self._rules, self._comm), 0.0, _History(), {})
 
     def _replace(self, book: Book, seconds: float, history: _History, nans: dict[str, int]) -> None:
         with self._outer_lock.unheld(), self._lock.unheld():
@@ -139,6 +139,7 @@ class Metrics:
         with self._outer_lock.unheld():
             with self._lock.unheld():
                 ledger, seconds = self._ledger().copy(), self._clock() - self._since
+            ledger.faults = {}  # They stay for the next reduce.
             comm = LocalComm() if local else self._comm
             return self._settle(comm, "Metrics.peek", ledger, seconds, self._history, _no_note)[0]
 
@@ -178,15 +179,17 @@ class Metrics:
         """The results, all ranks' ledger, the next standing one, the rounds so far, the notes."""
         standing, worker, seconds = self._book.standing, self._worker(), float(seconds)
         if type(comm) is LocalComm:
+            ledger.raise_faults([ledger.faults])
             total, rounds, notes = self._pool.gather(standing, ledger), history.rounds, [note()]
             seconds = total.seconds(seconds, worker)
         else:
 
             def prepare() -> tuple[Any, ...]:
                 partial = freeze(ledger, self._rules.labels, worker, seconds)
-                return partial, tuple(history), bool(standing.keys), note()
+                return partial, tuple(history), bool(standing.keys), ledger.faults, note()
 
-            partials, histories, stands, all_notes = zip(*exchange(comm, call, prepare))
+            partials, histories, stands, faults, all_notes = zip(*exchange(comm, call, prepare))
+            ledger.raise_faults(faults)
             rounds = _check_histories([_History(*each) for each in histories], stands)
             total, notes = self._pool.gather(standing, partials), list(all_notes)
             seconds = total.seconds()
@@ -215,6 +218,7 @@ class Metrics:
         """Take this interval's values out, as a picklable partial for another's `merge`."""
         with self._outer_lock.unheld(), self._lock.unheld():
             ledger, now = self._ledger(), self._clock()
+            ledger.raise_faults([ledger.faults])
             partial = freeze(ledger, self._rules.labels, self._worker(), float(now - self._since))
             fresh, history = Ledger(), self._history._replace(in_doubt=False)
             self._book.prepare_for(
@@ -238,8 +242,7 @@ class Metrics:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in JSON types only. Right after `reduce`, any rank's serves all."""
-        parts, _ = self._save(codec.encode)
-        return states.seal("Metrics", self._comm, **parts)
+        return states.seal("Metrics", self._comm, **self._save(codec.encode)[0])
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a saved state. Every rank must load one from the same moment.
@@ -254,7 +257,7 @@ class Metrics:
         history = _History(shared["rounds"], states.digest(shared))
         self._replace(book, state["extra"]["seconds"], history, dict(shared["skipped_nans"]))
 
-    def _save(self, encode: Callable[[Any], Any]) -> tuple[dict[str, Any], _History]:
+    def _save(self, encode: Callable[[Any], Any]) -> tuple[dict[str, Any], _History, Any]:
         with self._outer_lock.unheld(), self._lock.unheld():
             ledger = self._ledger()
             shared = {
@@ -265,10 +268,14 @@ class Metrics:
             seconds = float(self._clock() - self._since)
             extra = {"seconds": seconds, "merged_seconds": ledger.seconds()}
             local = save_ledger(ledger, encode)
-            return {"shared": shared, "local": local, "extra": extra}, self._history
+            return (
+                {"shared": shared, "local": local, "extra": extra},
+                self._history,
+                {**ledger.faults},
+            )
 
     def _load(self, parts: Mapping[str, Any], decode: Callable[[Any], Any], check: bool) -> Book:
-        book = Book(self._rules)
+        book = Book(self._rules, self._comm)
         book.standing = load_ledger(parts["shared"]["keys"], self._rules, decode, check)
         book.ledger = load_ledger(parts["local"], self._rules, decode, check)
         book.ledger.spans = {THIS_WORKER: parts["extra"]["merged_seconds"]}
@@ -281,7 +288,8 @@ class Metrics:
 
     def _copy_state(self) -> dict[str, Any]:
         """In the layout of a state, so that a pickle names no private class."""
-        parts, history = self._save(unnamed)
+        parts, history, faults = self._save(unnamed)
+        parts |= {"faults": faults}
         attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         return parts | {"history": tuple(history), "rules": self._rules.given, "vars": attributes}
 
@@ -289,6 +297,7 @@ class Metrics:
         Metrics.__init__(self, state["rules"])
         vars(self).update(state["vars"])  # The communicator is not asked for its rank.
         book, nans = self._load(state, unnamed, check=False), state["shared"]["skipped_nans"]
+        book.ledger.faults = state["faults"]
         self._replace(book, state["extra"]["seconds"], _History(*state["history"]), nans)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Metrics":

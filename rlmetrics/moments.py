@@ -10,8 +10,9 @@ import numpy as np
 from rlmetrics._base import scan, summary
 from rlmetrics._base.arrays import BLOCK, Array, Values, as_array, as_floats
 from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
+from rlmetrics._base.shares import own_part
 from rlmetrics.comm.collective import exchange
-from rlmetrics.comm.protocol import Communicator
+from rlmetrics.comm.protocol import Communicator, resolve
 
 
 class Moments:
@@ -158,7 +159,7 @@ def nanmean(values: Values, comm: Communicator | None = None) -> float:
     >>> nanmean([1, float("nan"), 4])
     2.5
     """
-    return float(_pooled(comm, "nanmean", lambda: values).mean)
+    return float(_pooled(comm, "nanmean", lambda: own_part("values", values, resolve(comm))).mean)
 
 
 def nanmoments(values: Values, comm: Communicator | None = None, *, ddof: int = 1) -> NanMoments:
@@ -171,7 +172,7 @@ def nanmoments(values: Values, comm: Communicator | None = None, *, ddof: int = 
 
     def read() -> Any:
         whole_number("ddof", ddof, minimum=0)
-        return values
+        return own_part("values", values, resolve(comm))
 
     pooled = _pooled(comm, "nanmoments", read)
     return NanMoments(pooled.count, pooled.mean, pooled.std(ddof))

@@ -1,7 +1,10 @@
 """Walk nested dicts: what is a branch, what is a key, and what a key is called."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -9,20 +12,44 @@ from rlmetrics._base.checks import describe
 
 Path = tuple[str | int, ...]
 
-Tree = Mapping[Any, Any] | tuple[Any, ...]
+
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class _Attrs(Protocol):
+    __attrs_attrs__: ClassVar[Any]
+
+
+Tree = Mapping[Any, Any] | tuple[Any, ...] | _Dataclass | _Attrs
 
 MAX_DEPTH = 64
 
 
-def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and values of a mapping or named tuple, or None for a leaf."""
+def children(node: Any, structs: bool = True) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and values of a branch, or None for a leaf.
+
+    Mappings and named tuples are branches. With `structs`, so are dataclass and attrs instances.
+    """
     if isinstance(node, Mapping):
         return node.items()
     if isinstance(node, tuple):
         # Named tuples that are made in C, such as what `torch.max` returns, have no `_fields`.
         fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", None)
         return None if fields is None else zip(fields, node)
-    return None
+    names = _field_names(node.__class__) if structs else None
+    return None if names is None else [(name, getattr(node, name)) for name in names]
+
+
+@functools.lru_cache(maxsize=256)
+def _field_names(kind: Any) -> list[str] | None:
+    if hasattr(kind, "__array__") or issubclass(kind, Real | Sequence):
+        return None
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return (
+        [field.name for field in kind.__attrs_attrs__] if hasattr(kind, "__attrs_attrs__") else None
+    )
 
 
 def name_of(path: tuple[Any, ...], sep: str = "/") -> str:
@@ -48,25 +75,27 @@ def plain_key(parent: Path, key: Any) -> str | int:
     raise TypeError(f"Keys must be str or int, got {describe(key)}{where}.")
 
 
-def collect(parent: Path, items: Iterable[tuple[Any, Any]], found: list[tuple[Path, Any]]) -> None:
-    """Append to `found` the path and value of each leaf among or below `items`."""
+def _collect(
+    parent: Path, items: Iterable[tuple[Any, Any]], structs: bool, found: list[Any]
+) -> None:
     for key, value in items:
         path = (*parent, key if type(key) is str else plain_key(parent, key))
-        below = None if type(value) is float else children(value)
+        below = None if type(value) is float else children(value, structs)
         if below is None:
             found.append((path, value))
         else:
             check_depth(path)
-            collect(path, below, found)
+            _collect(path, below, structs, found)
 
 
-def leaves(tree: Any) -> list[tuple[Path, Any]]:
+def leaves(tree: Any, structs: bool = True) -> list[tuple[Path, Any]]:
     """The path and value of each leaf, in the order given."""
-    items = children(tree)
+    items, found = children(tree), list[tuple[Path, Any]]()
     if items is None:
-        raise TypeError(f"tree must be a mapping or a named tuple, got {describe(tree)}.")
-    found: list[tuple[Path, Any]] = []
-    collect((), items, found)
+        raise TypeError(
+            f"tree must be a mapping, a named tuple or a dataclass, got {describe(tree)}."
+        )
+    _collect((), items, structs, found)
     return found
 
 
@@ -91,7 +120,8 @@ def nest(items: Iterable[tuple[Path, Any]]) -> dict[Any, Any]:
 def flatten_tree(tree: Tree, sep: str = "/") -> dict[str, Any]:
     """Return `{name: leaf}`, where a name is the leaf's path joined by `sep`.
 
-    The leaves are the objects that were given. Two paths with one name are a `ValueError`.
+    The leaves are the objects that were given, and a dataclass within the tree is one of them.
+    Two paths with one name are a `ValueError`.
 
     >>> flatten_tree({"policy": {"loss": 0.5}, "lr": 0.1})
     {'policy/loss': 0.5, 'lr': 0.1}
@@ -99,7 +129,7 @@ def flatten_tree(tree: Tree, sep: str = "/") -> dict[str, Any]:
     if not isinstance(sep, str):
         raise TypeError(f"sep must be a string, got {describe(sep)}.")
     flat: dict[str, Any] = {}
-    for path, leaf in leaves(tree):
+    for path, leaf in leaves(tree, structs=False):
         name = name_of(path, sep)
         if name in flat:
             raise ValueError(f"Two paths have the name {name!r}. Give one of them another key.")

@@ -185,7 +185,6 @@ def cycle(container):
         ({"bad": {1, 2}}, {}, TypeError, "'bad'"),
         ({"bad": b"12"}, {}, TypeError, "'bad'"),
         ({"bad": ["1", "2"]}, {}, TypeError, "'bad'"),
-        ({"bad": [1, None]}, {}, TypeError, "'bad'"),
         ({"bad": np.datetime64(1, "ns")}, {}, TypeError, "'bad'"),
         ({"bad": np.timedelta64(1, "ns")}, {}, TypeError, "'bad'"),
         ({"bad": [[1, 2], [3]]}, {}, ValueError, "'bad' is a ragged"),

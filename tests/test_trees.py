@@ -1,11 +1,14 @@
 import collections
+import dataclasses
 import enum
 import types
 
+import attrs
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
+from tests.support import need
 
 Losses = collections.namedtuple("Losses", "policy value")
 
@@ -42,3 +45,46 @@ def test_64_levels_and_no_more(reader):
 def test_what_is_no_tree(tree):
     with pytest.raises(TypeError, match="must be"):
         rlm.flatten_tree(tree)
+
+
+@pytest.mark.parametrize(
+    "struct",
+    [dataclasses.dataclass, attrs.define, lambda kind: need("flax.struct").dataclass(kind)],
+    ids=["dataclass", "attrs", "flax"],
+)
+def test_a_struct_is_a_branch_except_to_flatten_tree(struct):
+    @struct
+    class Update:
+        loss: object
+        max_q: object
+
+    metrics = rlm.Metrics()
+    for loss in (1.0, 3.0):
+        metrics.add(Update(loss, np.array([loss, 0])))
+        metrics.add({"inner": Update(loss, None)})
+    assert metrics.reduce() == {"loss": 2, "max_q": 3, "inner": {"loss": 2, "max_q": None}}
+    assert rlm.flatten_tree({"a": Update(1, 2)}) == {"a": Update(1, 2)}
+    builder = rlm.LearnerInfoBuilder()
+    builder.add_learn_on_batch_results({"a": Update(1, 2)})
+    (result,) = builder.finalize().values()
+    assert rlm.reduce_towers([result]) == {"a": {"loss": 1, "max_q": 2}}
+    with pytest.raises(TypeError, match="'a' must be a real number"):
+        metrics.add({"a": Update})
+
+
+def test_a_struct_that_is_array_like_stays_a_leaf():
+    @dataclasses.dataclass
+    class Wrapped:
+        data: list
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array(self.data)
+
+    assert rlm.reduce_towers([{"x": Wrapped([1, 3])}]) == {"x": 2}
+
+
+@pytest.mark.parametrize("leaf", [[1.0, None, 3.0], ((1, None), (2, 3)), np.array([2, None])])
+def test_none_in_a_list_counts_as_nan(leaf):
+    metrics = rlm.Metrics()
+    metrics.add({"score": leaf})
+    assert (metrics.reduce(), metrics.skipped_nans) == ({"score": 2}, {"score": 1})

@@ -3,11 +3,9 @@
 An array here has a bool, integer or float dtype, or holds Python ints too large for int64.
 """
 
-import functools
 import math
 import operator
 import struct
-import sys
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any, Protocol, SupportsFloat
@@ -16,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from rlmetrics._base.checks import describe
+from rlmetrics._base.frameworks import Framework, Region, Sharding, framework_of
 
 Array = npt.NDArray[Any]
 
@@ -59,15 +58,15 @@ def _convert(what: str, value: Any, depth: int) -> Array:
         data = as_array(what, value.data, depth + 1)
         mask = np.ma.getmaskarray(value)
         return np.where(mask, np.nan, data) if mask.any() else data
-    if hasattr(value, "detach") and hasattr(value, "is_complex"):
-        return _from_torch(what, value)
+    if framework := framework_of(type(value)):
+        return _from_framework(what, value, framework)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
         value = value.get()
     if not isinstance(value, str | bytes | bytearray | type):
         if hasattr(value, "__array__") or isinstance(value, int):
             try:
                 return np.asarray(value)
-            except (RuntimeError, TypeError) as error:  # Such as a JAX array that was donated.
+            except (RuntimeError, TypeError) as error:  # Such as a JAX tracer.
                 raise TypeError(f"{what} is an array that cannot be read: {error}") from error
         if isinstance(value, Real):
             return np.array(float(value))
@@ -78,33 +77,69 @@ def _convert(what: str, value: Any, depth: int) -> Array:
     )
 
 
-def _from_torch(what: str, tensor: Any) -> Array:
-    if tensor.is_complex():
-        raise TypeError(f"{what} must hold real numbers, got a tensor of {tensor.dtype}.")
+def sharding_of(what: str, value: Any) -> Sharding | None:
+    """Check a framework's array without reading it. If it is global, say where its shards are."""
+    framework: Any = framework_of(type(value))
     try:
-        tensor = tensor.detach().to_dense()
-        if tensor.is_floating_point() and str(tensor.dtype)[6:] not in _NUMPY_FLOATS:
-            tensor = tensor.float()
-        array: Array = tensor.numpy(force=True)
+        framework.check(value)
+        sharding: Sharding | None = framework.sharding(value)
+    except TypeError as error:
+        raise TypeError(f"{what} {error}") from None
+    return sharding
+
+
+def _from_framework(what: str, value: Any, framework: Framework) -> Array:
+    sharding = sharding_of(what, value)
+    if sharding is not None and sharding.local.keys() != sharding.holders.keys():
+        raise TypeError(
+            f"{what} is sharded over processes, and this call needs all of it. Gather it first, "
+            "or pass this rank's own shard."
+        )
+    try:
+        if sharding is None:
+            return framework.read([value])[0]
+        pieces = zip(sharding.local, framework.read([*sharding.local.values()]))
     except (RuntimeError, TypeError) as error:
-        raise TypeError(f"{what} is a tensor whose values cannot be read: {error}") from error
-    return array
+        raise TypeError(f"{what} is an array that cannot be read: {error}") from error
+    return paste([(at, as_array(what, x)) for at, x in pieces], tuple((0, n) for n in value.shape))[
+        0
+    ]
 
 
-_NUMPY_FLOATS = ("float16", "float32", "float64")
+def paste(pieces: Sequence[tuple[Region, Array]], region: Region) -> tuple[Array, Array]:
+    """What `pieces` of an array have of `region`, with zeros elsewhere, and where that is."""
+    shape = [stop - start for start, stop in region]
+    if len(pieces) == 1 and pieces[0][0] == region:
+        return pieces[0][1].reshape(shape), np.broadcast_to(True, shape)
+    dtype = np.result_type(*{piece.dtype for _, piece in pieces} or [float])
+    values, filled = np.zeros(shape, dtype), np.zeros(shape, bool)
+    for at, piece in pieces:
+        common = [(max(a, c), min(b, d)) for (a, b), (c, d) in zip(at, region)]
+        if all(start < stop for start, stop in common):
+            source, target = (
+                tuple(slice(a - origin, b - origin) for (a, b), (origin, _) in zip(common, frame))
+                for frame in (at, region)
+            )
+            values[target] = piece.reshape([stop - start for start, stop in at])[source]
+            filled[target] = True
+    return values, filled
 
 
 def _from_sequence(what: str, items: list[Any], depth: int) -> Array:
     if NUMBER_TYPES.issuperset(map(type, items)):
         return from_numbers(items)
-    parts = [as_array(what, item, depth + 1) for item in items]
-    shapes = sorted({part.shape for part in parts})
-    if len(shapes) > 1:
+    parts = [as_array(what, math.nan if item is None else item, depth + 1) for item in items]
+    check_ragged(what, [part.shape for part in parts])
+    return join([part[np.newaxis] for part in parts])
+
+
+def check_ragged(what: str, shapes: Sequence[tuple[int, ...]]) -> None:
+    first, *others = sorted(set(shapes))
+    if others:
         raise ValueError(
-            f"{what} is a ragged list, with items of shapes {shapes[0]} and {shapes[1]}. "
+            f"{what} is a ragged list, with items of shapes {first} and {others[0]}. "
             "Give them one shape, or flatten them."
         )
-    return join([part[np.newaxis] for part in parts])
 
 
 def from_numbers(items: Sequence[Any]) -> Array:
@@ -113,12 +148,6 @@ def from_numbers(items: Sequence[Any]) -> Array:
     if items and array.dtype.kind in "fO" and WHOLE_TYPES.issuperset(map(type, items)):
         return np.array([int(item) for item in items], dtype=object)
     return as_floats(array) if array.dtype.kind == "O" else array
-
-
-def scalar_reader(row: Sequence[Any]) -> Any:
-    """What turns values like these into numbers, if all are tensors that may have one element."""
-    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
-    return functools.partial(map, tensor.item) if {*map(type, row)} == {tensor} else None
 
 
 def as_rows(array: Array) -> Array:

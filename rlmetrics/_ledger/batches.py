@@ -12,13 +12,13 @@ from rlmetrics.reducers.base import NO_STEP, Form, Reducer, merge_all
 
 Weight = float | Array | None
 
-_PLAIN = int, float
+PLAIN = int, float
 _LARGEST_STEP = 2**63 - 1
 
 
 def check_weight(weight: Any) -> float | Array:
     """Return a float or a float64 array."""
-    if type(weight) in _PLAIN and 0 <= weight < 1e308:
+    if type(weight) in PLAIN and 0 <= weight < 1e308:
         return float(weight)
     array = as_floats(as_array("weight", weight))
     valid = (array >= 0) & (array < math.inf)

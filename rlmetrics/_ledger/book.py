@@ -5,30 +5,35 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from rlmetrics._base.shares import Share, any_away, share_of
 from rlmetrics._ledger import layouts
-from rlmetrics._ledger.batches import Weight, check_step, check_weight
-from rlmetrics._ledger.entries import Call
+from rlmetrics._ledger.batches import PLAIN, Weight, check_step, check_weight
+from rlmetrics._ledger.entries import Call, read_waiting
 from rlmetrics._ledger.fold import fold
 from rlmetrics._ledger.keys import NOTHING, NUMBER, TEXT, ClashError, Known, Leaf
 from rlmetrics._ledger.ledger import Ledger
 from rlmetrics._ledger.partial import Source, thaw
 from rlmetrics._ledger.rules import Rules
+from rlmetrics._ledger.tape import CALL, LOAD, PARTS, STRIDE
+from rlmetrics._ledger.waiting import Waiting, describe_call, fetch, hold, must_wait, weight_of
+from rlmetrics.comm.protocol import Communicator
 from rlmetrics.reducers.base import NO_STEP, RETURNED
 from rlmetrics.trees import leaves as leaves_of
 
 T = TypeVar("T")
 
 _BLOCK = 1 << 17  # The load of a tape at which it is folded.
-_CALL = 24  # The load of an entry, beside that of its numbers.
 _LOAD_PER_KEY = 256  # With many keys, a longer block keeps the cost for each key small.
+_MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 1024, 64 << 20
+_MOST_FAULTS = 8
 _SPARE_LEAVES = 4096  # How many more may be known than twice those in use.
 
 
 class Book:
     """A call that fails changes nothing, and one that is interrupted is whole or undone."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, rules: Rules, comm: Communicator) -> None:
+        self.rules, self._comm = rules, comm
         self.ledger, self.standing = Ledger(), Ledger()
         self.known = Known(rules)
         self._limit, self._folded = _BLOCK, 0
@@ -37,13 +42,15 @@ class Book:
         """This is the hot path, which is why it is written out so."""
         ledger, known = self.ledger, self.known
         if ledger.load >= self._limit:
-            self.fold()
+            self._make_room()
         if step is None:
             step = NO_STEP
         elif type(step) is not int or not NO_STEP < step < 1 << 63:
             step = check_step(step)
         if weight is not None:
-            weight = check_weight(weight)
+            weight = (
+                self._read_weight(weight) if type(weight) not in PLAIN else check_weight(weight)
+            )
             if type(weight) is not float or not weight:
                 return self._add_plainly(tree, weight, step)
         if type(tree) is not dict:
@@ -65,12 +72,21 @@ class Book:
             (codes, _, rest), numbers = found
         if rest:
             return self._record(codes, numbers[0], numbers[1], rest, weight, step)
-        ledger.load += len(numbers) + _CALL
-        ledger.tape += codes, numbers, weight, step, None
+        load = len(numbers) + CALL
+        ledger.load += load
+        ledger.tape += codes, numbers, weight, step, None, load
 
-    def _add_plainly(self, tree: Any, weight: Weight, step: int) -> None:
+    def _read_weight(self, weight: Any) -> Weight | Share:
+        """A weight that is on a device, or sharded, is checked once it is read."""
+        if any_away([weight]):
+            share = share_of("weight", weight, None)
+            if must_wait(Waiting([], {}, share)) or not share.covers(share.whole()):
+                return share
+        return check_weight(weight)
+
+    def _add_plainly(self, tree: Any, weight: Any, step: int) -> None:
         leaves, row = self._walk(tree, weight)
-        for tape in (weight is None or type(weight) is float, False):
+        for tape in (not getattr(weight, "shape", ()), False):
             codes, read, rest = layouts.learn(leaves, row, tape)
             with contextlib.suppress(*layouts.MISFITS):  # Such as an integer beyond int64.
                 numbers = read(row)[0] if rest else read(row)
@@ -80,13 +96,40 @@ class Book:
     def _record(
         self, codes: bytes, numbers: bytes, row: Any, rest: Any, weight: Any, step: int
     ) -> None:
-        ledger = self.ledger
+        ledger, waits = self.ledger, False
         call = Call(ledger, self.standing)
-        entry = call.entry(codes, numbers, row, rest, weight, step)
+        if type(weight) is Share or any_away([row[at] for at, _ in rest]):
+            waiting = describe_call(rest, row, weight, self._comm)
+            # A user's reducer runs now, so that the call with the bad value is the one that raises.
+            waits = must_wait(waiting) and all(leaf.built_in for _, leaf in rest)
+            if not waits:
+                (waiting,) = fetch([waiting])
+                row, weight = waiting.values, weight_of(waiting)
+        if waits:
+            call.check_shares(waiting)
+            waiting, load = hold(waiting)
+            entry: Any = codes, numbers, None, step, waiting, len(numbers) + load
+            self._make_room()
+        else:
+            entry = call.entry(codes, numbers, row, rest, weight, step, self.known)
         ledger.partials |= call.partials
         ledger.shapes |= call.shapes
-        ledger.load += call.load + _CALL
+        ledger.waiting += waits
+        ledger.load += entry[LOAD]
         ledger.tape += entry
+
+    def _make_room(self) -> None:
+        """Fold the tape. While calls wait for a device, only past a bound, and the older half."""
+        ledger = self.ledger
+        if not ledger.waiting:
+            if ledger.load >= self._limit:
+                self.fold()
+            return
+        # An entry takes about 40 bytes for each of its items.
+        while ledger.waiting >= _MOST_WAITING_CALLS or (
+            ledger.load + 40 * len(ledger.tape) >= _MOST_WAITING_BYTES
+        ):
+            self.fold(max(len(ledger.tape) // STRIDE // 2, 1))
 
     def _walk(self, tree: Any, weight: Weight) -> tuple[list[Leaf], list[Any]]:
         """The plain path to the leaves of a call and their values."""
@@ -115,18 +158,26 @@ class Book:
         self.fold()
         self.known = Known(self.rules, [*self.standing.keys.values(), *self.ledger.keys.values()])
 
-    def fold(self) -> Ledger:
-        """Return the interval's ledger, with everything so far in it."""
+    def fold(self, calls: int | None = None) -> Ledger:
+        """Return the interval's ledger, with the oldest `calls` in it, or everything so far."""
         ledger = self.ledger
-        if ledger.tape:
-            changes = fold(ledger.tape, self.known, ledger)
-            if ledger.load >= self._limit:
-                # A fold copies whole windows, so it must take in about as much as they hold.
-                self._folded += ledger.load
-                keeps = max((key.traits.keeps for key in changes.keys.values()), default=0)
-                held = int(min(8 * keeps, self._folded)) // 2
-                self._limit = max(_BLOCK, _LOAD_PER_KEY * len(changes.keys), held)
-            ledger.commit(changes, len(ledger.tape), ledger.load)
+        if not ledger.tape:
+            return ledger
+        tape = ledger.tape if calls is None else ledger.tape[: calls * STRIDE]
+        items, load = len(tape), ledger.load if calls is None else sum(tape[LOAD::STRIDE])
+        waiting, faults = 0, dict[str, str]()
+        if ledger.waiting:
+            waiting = sum(type(parts) is Waiting for parts in tape[PARTS::STRIDE])
+            tape, faults = read_waiting(tape, self.known)
+        changes = fold(tape, self.known, ledger) if tape else Ledger()
+        changes.faults = faults if len(ledger.faults) < _MOST_FAULTS else {}
+        if load >= self._limit and not waiting:
+            # A fold copies whole windows, so it must take in about as much as they hold.
+            self._folded += load
+            keeps = max([0, *(k.traits.keeps for k in changes.keys.values() if k.traits.ordered)])
+            held = int(min(8 * keeps, self._folded)) // 2
+            self._limit = max(_BLOCK, _LOAD_PER_KEY * len(changes.keys), held)
+        ledger.commit(changes, items, load, waiting)
         return ledger
 
     def merge(self, sources: Sequence[Source], worker: int) -> None:
@@ -142,7 +193,7 @@ class Book:
 
     def behind(self, earlier: Ledger) -> tuple["Book", list[Exception]]:
         """A book with `earlier` before this interval, and the errors of keys that did not fit."""
-        book, mine, refusals = Book(self.rules), self.fold(), []
+        book, mine, refusals = Book(self.rules, self._comm), self.fold(), []
         book.ledger, book.standing = earlier.copy(), self.standing
         book.forget()
         for address, keys in itertools.groupby(mine.keys.values(), lambda key: key.address):
@@ -155,6 +206,7 @@ class Book:
                 book._absorb(one)
             except Exception as error:
                 refusals.append(error)
+        book.ledger.faults |= mine.faults
         book.ledger.spans = {
             w: mine.spans.get(w, 0.0) + earlier.spans.get(w, 0.0)
             for w in earlier.spans | mine.spans

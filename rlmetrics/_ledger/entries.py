@@ -1,18 +1,19 @@
 """The plain path: check the leaves of one call, and make its entry for the tape."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rlmetrics._base.arrays import Array, as_array, check_row_shapes, snapshot, widen
 from rlmetrics._base.checks import in_context
+from rlmetrics._base.shares import Share
 from rlmetrics._ledger.batches import Weight, summarise
-from rlmetrics._ledger.keys import NUMBER, TEXT, Key, Leaf
+from rlmetrics._ledger.keys import NOTHING, NUMBER, TEXT, Key, Known, Leaf
 from rlmetrics._ledger.layouts import Rest
 from rlmetrics._ledger.ledger import Ledger, merged
-from rlmetrics._ledger.tape import Entry, Part, pack_code
+from rlmetrics._ledger.tape import CALL, PARTS, STRIDE, Entry, Part, pack_code
+from rlmetrics._ledger.waiting import Waiting, fetch, unpack, weight_of
 from rlmetrics.reducers.base import THIS_WORKER, Form
 from rlmetrics.reducers.recent import Newest
 
@@ -27,27 +28,40 @@ class Call:
         self._ledger, self._standing = ledger, standing
         self.partials: dict[str, Any] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.load = 0
+        self._load = 0
 
     def entry(
-        self, codes: bytes, numbers: bytes, row: Sequence[Any], rest: Rest, weight: Any, step: int
+        self,
+        codes: bytes,
+        numbers: bytes,
+        row: Any,
+        rest: Rest,
+        weight: Any,
+        step: int,
+        known: Known,
     ) -> Entry:
         """Add the `rest` of the leaves to the plain `numbers`. A small array's join those."""
         one_weight, parts = weight is None or type(weight) is float, {}
-        all_codes, all_numbers = [codes], [numbers]
+        all_codes, all_numbers = bytearray(codes), [numbers]
         for at, leaf in rest:
-            value = row[at]
-            if leaf.taped and one_weight:
+            value, own = row[at], weight
+            if leaf.address[1] == TEXT and one_weight and weight == 0:  # It was on a device.
+                leaf = known.leaf((leaf.address[0], NOTHING), "in this call")
+                all_codes[8 * at : 8 * at + 8] = pack_code(leaf.number, 0)
+            elif type(value) is Share:
+                spread = any(key.traits.form is not Form.RAW for key in leaf.keys.values())
+                value, own = unpack(value, weight, spread)
+            if leaf.taped and one_weight and own is weight:
                 value = as_array(repr(leaf.name), value)
                 if value.size <= _SMALL_ARRAY and (wide := widen(value)).dtype.kind != "O":
                     size = wide.size if wide.dtype.kind == "f" else -wide.size
-                    all_codes.append(pack_code(leaf.number, size) * wide.size)
+                    all_codes += pack_code(leaf.number, size) * wide.size
                     all_numbers.append(wide.tobytes())
                     continue
-            parts[at] = self._part(leaf, value, weight, step)
-        codes, numbers = b"".join(all_codes), b"".join(all_numbers)
-        self.load += len(numbers) + _PART * len(parts)
-        return codes, numbers, weight if one_weight else None, step, parts
+            parts[at] = self._part(leaf, value, own, step)
+        codes, numbers = bytes(all_codes), b"".join(all_numbers)
+        load = self._load + len(numbers) + _PART * len(parts) + CALL
+        return codes, numbers, weight if one_weight else None, step, parts, load
 
     def _part(self, leaf: Leaf, value: Any, weight: Weight, step: int) -> Part:
         if leaf.address[1] != NUMBER:
@@ -66,8 +80,15 @@ class Call:
             if array.ndim > 1 or skipped < array.size:
                 self.check_rows(key, array.shape[1:])
             partials[slot] = partial
-            self.load += 8 * int(min(array.size, key.traits.keeps * max(width, 1)))
+            self._load += 8 * int(min(array.size, key.traits.keeps * max(width, 1)))
         return partials, nans
+
+    def check_shares(self, call: Waiting) -> None:
+        for at, leaf in call.rest:
+            share = call.values[at]
+            if type(share) is Share and share.shape != (0,) and (share.pieces or share.shape[1:]):
+                for key in leaf.keys.values():
+                    self.check_rows(key, share.shape[1:])
 
     def check_rows(self, key: Key, shape: tuple[int, ...]) -> None:
         """Raise now what the fold or the reduce would raise for rows of this shape."""
@@ -82,3 +103,26 @@ class Call:
         except ValueError as error:
             raise in_context(repr(key.name), error) from None
         self.shapes[key.slot] = shape
+
+
+def read_waiting(tape: list[Any], known: Known) -> tuple[list[Any], dict[str, str]]:
+    """The tape with its waiting calls read, and why those that had to be dropped were."""
+    entries = [tape[start : start + STRIDE] for start in range(0, len(tape), STRIDE)]
+    waiting = [entry[PARTS] for entry in entries if type(entry[PARTS]) is Waiting]
+    try:
+        fetched = dict(zip(map(id, waiting), fetch(waiting)))
+    except Exception:  # Some computation failed on its device. Each call is tried alone below.
+        fetched = {}
+    read, faults = [], {}
+    for entry in entries:
+        codes, numbers, _, step, call, _ = entry
+        try:
+            if type(call) is Waiting:
+                call = fetched.get(id(call)) or fetch([call])[0]
+                weight, fresh = weight_of(call), Call(Ledger(), Ledger())
+                entry = [*fresh.entry(codes, numbers, call.values, call.rest, weight, step, known)]
+            read += entry
+        except Exception as error:
+            names = [known.by_index[index].name for index in np.frombuffer(codes, "<i4")[::2]]
+            faults[", ".join(map(repr, names))] = str(error)
+    return read, faults

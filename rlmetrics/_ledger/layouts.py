@@ -10,7 +10,8 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rlmetrics._base.arrays import NUMBER_TYPES, WHOLE_TYPES, scalar_reader
+from rlmetrics._base.arrays import NUMBER_TYPES, WHOLE_TYPES
+from rlmetrics._base.frameworks import framework_of
 from rlmetrics._ledger.keys import Known, Leaf
 from rlmetrics._ledger.tape import pack_code, packer
 
@@ -68,11 +69,19 @@ def find(known: Known, tree: dict[Any, Any], walk: Any) -> tuple[Layout, Any] | 
 
 def learn(leaves: list[Leaf], row: Sequence[Any], tape: bool = True) -> Layout:
     """The layout of leaves with values like `row`. Without `tape`, all of them are its rest."""
-    types, convert = [*map(type, row)], scalar_reader(row)
-    if convert and tape and all(leaf.taped for leaf in leaves):
+    types = [*map(type, row)]
+    frameworks = [framework_of(kind) if x.taped else None for x, kind in zip(leaves, types)]
+    if tape and (framework := next(filter(None, frameworks), None)):
+        places = [
+            at for at, each in enumerate(frameworks) if each is framework and not row[at].shape
+        ]
+        convert = (
+            framework.scalars if len(places) == len(row) else _only_at(places, framework.scalars)
+        )
         with contextlib.suppress(*MISFITS):
-            codes, read, rest = learn(leaves, [*convert(row)])
-            if not rest:
+            converted = [*convert(row)]
+            if places and all(type(converted[at]) in NUMBER_TYPES for at in places):
+                codes, read, rest = learn(leaves, converted)
                 return codes, lambda values: read(convert(values)), rest
     plain = [tape and x.taped and kind in NUMBER_TYPES for x, kind in zip(leaves, types)]
     sizes = [is_plain * (-1 if kind in WHOLE_TYPES else 1) for is_plain, kind in zip(plain, types)]
@@ -94,6 +103,16 @@ def learn(leaves: list[Leaf], row: Sequence[Any], tape: bool = True) -> Layout:
         return pack(*numbers), row
 
     return codes, read_alike, rest
+
+
+def _only_at(places: list[int], convert: Reader) -> Reader:
+    def convert_some(values: Iterable[Any]) -> Any:
+        row = [*values]
+        for at, number in zip(places, convert([row[at] for at in places])):
+            row[at] = number
+        return row
+
+    return convert_some
 
 
 @functools.lru_cache(maxsize=64)

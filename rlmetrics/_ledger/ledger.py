@@ -17,15 +17,17 @@ _MOST_SPANS = 1024
 class Ledger:
     """The values of an interval, or those that stand from earlier ones."""
 
-    __slots__ = ("keys", "load", "nans", "partials", "shapes", "spans", "tape")
+    __slots__ = ("faults", "keys", "load", "nans", "partials", "shapes", "spans", "tape", "waiting")
 
     def __init__(self) -> None:
         self.keys: dict[str, Key] = {}  # By slot, in order of first appearance.
         self.partials: dict[str, Any] = {}
         self.nans: dict[str, int] = {}  # By name.
         self.spans: dict[int, float] = {}  # How long each merged worker's intervals lasted.
+        self.faults: dict[str, str] = {}  # Why calls were dropped, by the names of their keys.
         self.tape: list[Any] = []  # The calls that are yet to be folded in.
         self.load = 0  # About how many bytes their values take.
+        self.waiting = 0  # How many of those calls have arrays on a device.
         self.shapes: dict[str, tuple[int, ...]] = {}  # Those of their rows, by slot.
 
     def copy(self) -> "Ledger":
@@ -34,13 +36,15 @@ class Ledger:
         twin.commit(self)
         return twin
 
-    def commit(self, changes: "Ledger", folded: int = 0, load: int = 0) -> None:
-        """In one step, take on `changes` and drop the first `folded` entries of the tape."""
+    def commit(self, changes: "Ledger", folded: int = 0, load: int = 0, waiting: int = 0) -> None:
+        """In one step, take on `changes` and drop the first `folded` items of the tape."""
         self.keys |= changes.keys
         self.partials |= changes.partials
         self.nans |= changes.nans
         self.spans |= changes.spans
+        self.faults |= changes.faults
         self.load -= load
+        self.waiting -= waiting
         del self.tape[:folded]
         if len(self.spans) > 2 * _MOST_SPANS:  # A pool may bring a new worker with every task.
             self.spans = dict(heapq.nlargest(_MOST_SPANS, self.spans.items(), lambda s: s[1]))
@@ -65,6 +69,17 @@ class Ledger:
         for name, count in nans:
             if count:
                 self.nans[name] = self.nans.get(name, 0) + count
+
+    def raise_faults(self, ranks: Sequence[dict[str, str]]) -> None:
+        """Raise for the calls that any rank has dropped, and forget this one's."""
+        if any(ranks):
+            dropped = [
+                f"A call{f' on rank {rank}' * (len(ranks) > 1)} with {names} was dropped: {why}"
+                for rank, faults in enumerate(ranks)
+                for names, why in faults.items()
+            ]
+            self.faults = {}
+            raise ValueError(f"{' '.join(dropped[:8])} All other values stay for the next call.")
 
     def check_rows(self, key: Key, partial: Any) -> None:
         """Raise now what merging with `partial` would raise later."""

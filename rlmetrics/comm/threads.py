@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 from rlmetrics._base.checks import real_number, whole_number
+from rlmetrics._base.frameworks import Sharding
 
 
 class PeerLeftError(RuntimeError):
@@ -75,6 +76,9 @@ class ThreadComm:
     def allgather(self, obj: Any) -> list[Any]:
         arrived = self._meeting.meet(self.rank, pickle.dumps(obj, pickle.HIGHEST_PROTOCOL))
         return [pickle.loads(arrived[rank]) for rank in range(self.size)]
+
+    def _processes(self, sharding: Sharding) -> list[int]:
+        return [sharding.process] * self.size
 
     def __repr__(self) -> str:
         return f"ThreadComm(rank={self.rank}, size={self.size})"

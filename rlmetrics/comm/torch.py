@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from rlmetrics._base.arrays import Array
 from rlmetrics._base.checks import import_optional
+from rlmetrics._base.frameworks import Sharding
 from rlmetrics.comm._frames import allgather_framed
 
 
@@ -75,6 +76,14 @@ class TorchComm:
         torch.distributed.all_gather(list(everyone), mine, group=self._group)
         frames: Array = everyone.cpu().numpy()
         return frames
+
+    def _processes(self, sharding: Sharding) -> list[int] | None:
+        """Each rank's process, by the numbers that a `DTensor` has for them."""
+        distributed = import_optional("torch", extra="torch").distributed
+        ranks: list[int] = distributed.get_process_group_ranks(
+            self._group or distributed.group.WORLD
+        )
+        return ranks if sharding.framework == "torch" else None
 
     def __getstate__(self) -> dict[str, Any]:
         if self._group is not None:

@@ -1,6 +1,7 @@
 """Walk several results at once, with dm-tree's idea of structure but the union of their keys."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from rlmetrics._base.arrays import NUMBER_TYPES, as_rows, join, snapshot
 from rlmetrics._base.checks import in_context
 from rlmetrics.towers._columns import reduce_numbers
 from rlmetrics.towers.leaf import TD_ERROR, reduce_leaf
-from rlmetrics.trees import check_depth, name_of
+from rlmetrics.trees import check_depth, children, name_of
 
 AnyPath = tuple[Any, ...]
 
@@ -18,10 +19,15 @@ _DICT, _LIST, _TEXT, _NUMBER = "a dict", "a list or tuple", "a string", "a numbe
 _KINDS = {dict: _DICT, **dict.fromkeys([np.ndarray, *NUMBER_TYPES], _NUMBER)}
 
 
+def _is_dict(node: Any) -> bool:
+    """dm-tree does not know dataclasses, so one comes back as a dict."""
+    return isinstance(node, Mapping) or (is_dataclass(node) and children(node) is not None)
+
+
 def _kind(node: Any, path: AnyPath) -> str:
     if type(node) in _KINDS:
         return _KINDS[type(node)]
-    if isinstance(node, Mapping):
+    if _is_dict(node):
         return _DICT
     if isinstance(node, str):
         return _TEXT
@@ -47,8 +53,8 @@ def _items(node: Any) -> dict[Any, Any]:
     """The children of a branch by key, by field name or by position."""
     if type(node) is dict:
         return node
-    if isinstance(node, Mapping):
-        return dict(node)
+    if _is_dict(node):
+        return dict(children(node) or ())
     if isinstance(node, Sequence):
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
     return {field.name: getattr(node, field.name) for field in type(node).__attrs_attrs__}
@@ -56,7 +62,7 @@ def _items(node: Any) -> dict[Any, Any]:
 
 def _rebuild(nodes: Sequence[Any], items: dict[Any, Any], path: AnyPath) -> Any:
     """Put `items` into a structure of the type of `nodes`."""
-    if isinstance(nodes[0], Mapping):
+    if _is_dict(nodes[0]):
         return items
     like = next((node for node in nodes if [*_items(node)] == [*items]), None)
     if like is None:

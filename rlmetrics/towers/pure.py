@@ -42,13 +42,16 @@ def reduce_towers(
             raise ValueError(
                 f"weights must have one for each of {len(trees)} towers, got {len(shares)}."
             )
-        book = Book(own_rules[0])
+        book = Book(own_rules[0], resolve(comm))
         for index, (tree, weight) in enumerate(zip(trees, shares)):
             try:
                 book.add(tree, weight, None)
             except (TypeError, ValueError) as error:
                 raise in_context(f"Tower {index}", error) from error
-        return freeze(book.fold(), book.rules.labels, resolve(comm).rank + 1, 0.0)
+        ledger = book.fold()
+        for names, why in ledger.faults.items():
+            raise ValueError(f"The tower with {names}: {why}")
+        return freeze(ledger, book.rules.labels, resolve(comm).rank + 1, 0.0)
 
     ranks = exchange(comm, "reduce_towers", prepare)
     return Ledger().settle(Pool(own_rules[0]).gather(Ledger(), ranks), 0.0)[0]

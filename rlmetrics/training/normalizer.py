@@ -12,6 +12,7 @@ from rlmetrics._base import states
 from rlmetrics._base.arrays import Array, Values, as_array, as_floats
 from rlmetrics._base.checks import describe, real_number, whole_number
 from rlmetrics._base.codec import decode, encode
+from rlmetrics._base.shares import own_part
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
@@ -95,7 +96,7 @@ class Normalizer:
         """Take in one observation or a batch, skipping NaN and infinity. It counts at once."""
         new = {}
         for path, shape in self._shapes.items():
-            rows, old = self._read(x, path), self._new[path]
+            rows, old = self._read(x, path, own=True), self._new[path]
             if rows.ndim != len(shape) + 1:
                 rows = rows.reshape(math.prod(rows.shape[: rows.ndim - len(shape)]), *shape)
             with np.errstate(all="ignore"):
@@ -134,9 +135,11 @@ class Normalizer:
             self._scalings[path] = mean if self._center else np.zeros(mean.shape), scale, low, high
         return self._scalings[path]
 
-    def _read(self, x: Any, path: Path) -> Array:
+    def _read(self, x: Any, path: Path, own: bool = False) -> Array:
+        """With `own`, a global array gives only the observations that this rank counts."""
         what, shape = _called("x", path), self._shapes[path]
-        array = as_array(what, _find("x", x, path) if path else x)
+        value = _find("x", x, path) if path else x
+        array = own_part(what, value, self._comm, len(shape)) if own else as_array(what, value)
         if shape and array.shape[-len(shape) :] != shape:
             raise ValueError(
                 f"{what} must have shape {shape} or be a batch of that, got {array.shape}."

@@ -11,15 +11,16 @@ from tests.engines import collective_job
 from tests.support import free_port, mpiexec, need, need_installed, run, run_together, torchrun
 
 JOB = "-m", "tests.engines.collective_job"
+GLOBAL = "-m", "tests.engines.global_job"
 
 
 def passed(output):
     return sorted(line[7:] for line in output.splitlines() if line.startswith("passed "))
 
 
-def two_processes(engine):
+def two_processes(engine, job=JOB):
     address = f"127.0.0.1:{free_port()}"
-    return run_together([(sys.executable, *JOB, engine, address, rank) for rank in range(2)])
+    return run_together([(sys.executable, *job, engine, address, rank) for rank in range(2)])
 
 
 def test_threads(capfd):
@@ -55,6 +56,24 @@ def test_jax():
     need_installed("jax")
     for rank, (code, out, err) in enumerate(two_processes("jax")):
         assert (code, passed(out)) == (0, [f"{rank}/2"]), err
+
+
+def test_global_arrays_on_two_jax_processes_with_two_devices_each():
+    need_installed("jax")
+    for code, out, err in two_processes("jax", GLOBAL):
+        assert (code, out.count("passed")) == (0, 1), err
+
+
+def test_dtensors_on_a_line_and_a_grid_of_gloo_ranks():
+    need_installed("torch")
+    assert run(*torchrun(4, *GLOBAL, "torch")).count("passed") == 4
+
+
+def test_nccl():
+    ranks = min(need("torch").cuda.device_count(), 2)
+    if not ranks:
+        pytest.skip("needs a GPU")
+    assert run(*torchrun(ranks, *GLOBAL, "nccl")).count("passed\n") == ranks
 
 
 def test_a_multiprocessing_pool():

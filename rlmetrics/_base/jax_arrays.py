@@ -1,0 +1,106 @@
+"""The `Framework` of JAX's arrays. This module is imported when the first one is seen."""
+
+import functools
+import sys
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlmetrics._base.frameworks import Region, Sharding
+
+jax: Any = sys.modules["jax"]
+
+_FAN = 16  # How many arrays are stacked at a time before a transfer.
+_LARGE = 1 << 14  # An array with more elements is worth a transfer of its own.
+_MOST_PROGRAMS = 64
+
+# JAX compiles once for each number, shape and place of arguments, so all of them are bounded.
+_stacked = jax.jit(lambda *arrays: jax.numpy.stack(arrays))
+_compiled: set[Hashable] = set()
+
+
+def check(array: Any) -> None:
+    if array.is_deleted():
+        raise TypeError("is an array that cannot be read: it has been deleted or donated.")
+    if array.dtype.kind == "c":
+        raise TypeError(f"must hold real numbers, got an array of {array.dtype}.")
+
+
+def sharding(array: Any) -> Sharding | None:
+    if array.sharding.is_fully_addressable:
+        return None
+    local = {_region(shard.index, array.shape): shard.data for shard in array.addressable_shards}
+    holders = _holders(array.sharding, array.shape)
+    return Sharding(holders, local, jax.process_index(), jax.process_count(), "jax")
+
+
+@functools.lru_cache(maxsize=256)
+def _holders(layout: Any, shape: tuple[int, ...]) -> dict[Region, frozenset[int]]:
+    holders: dict[Region, set[int]] = {}
+    for device, index in layout.devices_indices_map(shape).items():
+        holders.setdefault(_region(index, shape), set()).add(device.process_index)
+    return {region: frozenset(group) for region, group in holders.items()}
+
+
+def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape))
+
+
+def is_away(array: Any) -> bool:
+    return array.is_deleted() or not (array.is_ready() and _on_the_cpu(array.sharding))
+
+
+@functools.lru_cache(maxsize=256)
+def _on_the_cpu(layout: Any) -> bool:
+    return bool(layout.is_fully_addressable) and all(d.platform == "cpu" for d in layout.device_set)
+
+
+def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
+    for array in arrays:
+        if type(array).__name__ != "ArrayImpl" or array.shape or is_away(array):
+            raise TypeError
+        yield np.asarray(array).item()
+
+
+def place(array: Any) -> Hashable:
+    return array.sharding, array.dtype
+
+
+def stack(scalars: list[Any]) -> Any:
+    padding = (1 << (len(scalars) - 1).bit_length()) - len(scalars)
+    # A Python scalar's array is weakly typed. Each mix of the two sorts would be another program.
+    strong = [x for x in scalars if not x.weak_type]
+    if 0 < len(strong) < len(scalars):
+        scalars = [x.astype(x.dtype) if x.weak_type else x for x in scalars]
+    return _stacked(*scalars, *scalars[:1] * padding)
+
+
+def copy(array: Any) -> Any:
+    return jax.device_put(array, may_alias=False)  # This compiles nothing.
+
+
+def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
+    if len(arrays) == 1:
+        return [np.asarray(arrays[0])]
+    groups: dict[Hashable, list[int]] = {}
+    for index, array in enumerate(arrays):
+        groups.setdefault((place(array), array.shape, array.weak_type), []).append(index)
+    stacks = [_few(sort, [arrays[index] for index in group]) for sort, group in groups.items()]
+    found: dict[int, Any] = {}
+    for group, blocks in zip(groups.values(), jax.device_get(stacks)):
+        shape = arrays[group[0]].shape
+        rows = np.concatenate([block.reshape(-1) for block in blocks])
+        size = arrays[group[0]].size
+        found |= {i: rows[n * size : (n + 1) * size].reshape(shape) for n, i in enumerate(group)}
+    return [found[index] for index in range(len(arrays))]
+
+
+def _few(sort: Hashable, arrays: list[Any]) -> list[Any]:
+    """Stack alike arrays on their device, with padding at the end, until few are left."""
+    small = 0 < arrays[0].size <= _LARGE
+    while len(arrays) > 4 and small and (sort in _compiled or len(_compiled) < _MOST_PROGRAMS):
+        _compiled.add(sort)
+        arrays = arrays + arrays[:1] * (-len(arrays) % _FAN)
+        arrays = [_stacked(*arrays[at : at + _FAN]) for at in range(0, len(arrays), _FAN)]
+    return arrays

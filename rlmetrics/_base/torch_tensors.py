@@ -1,0 +1,120 @@
+"""The `Framework` of torch's tensors. This module is imported when the first one is seen."""
+
+import contextlib
+import functools
+import itertools
+import operator
+import sys
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlmetrics._base.frameworks import Region, Sharding
+
+torch: Any = sys.modules["torch"]
+
+_is_cpu = operator.attrgetter("is_cpu")
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_CPU_BUILD = hasattr(torch, "accelerator") and torch.accelerator.current_accelerator() is None
+_WHOLE = "Call full_tensor() on every rank first."
+
+
+def check(array: Any) -> None:
+    if array.is_complex() or array.is_quantized:
+        raise TypeError(f"must hold real numbers, got a tensor of {array.dtype}.")
+    if array.is_meta or array.is_nested:
+        raise TypeError("is a meta or nested tensor, whose values cannot be read.")
+
+
+def sharding(array: Any) -> Sharding | None:
+    if type(array) in _PLAIN or not hasattr(array, "device_mesh"):
+        return None
+    mesh, process = array.device_mesh.mesh, torch.distributed.get_rank()
+    ranks, placements = tuple(mesh.flatten().tolist()), tuple(array.placements)
+    holders = _holders(ranks, tuple(mesh.shape), placements, tuple(array.shape))
+    local = {region: _plain(array.to_local()) for region in holders if process in holders[region]}
+    if any(shard.shape != tuple(b - a for a, b in region) for region, shard in local.items()):
+        raise TypeError(f"is a DTensor that is not split as torch.chunk splits. {_WHOLE}")
+    return Sharding(holders, local, process, torch.distributed.get_world_size(), "torch")
+
+
+@functools.lru_cache(maxsize=256)
+def _holders(
+    ranks: tuple[int, ...], mesh: tuple[int, ...], placements: Any, shape: tuple[int, ...]
+) -> dict[Region, frozenset[int]]:
+    holders: dict[Region, set[int]] = {}
+    for rank, coordinates in zip(ranks, itertools.product(*map(range, mesh))):
+        region = [(0, size) for size in shape]
+        for placement, index, parts in zip(placements, coordinates, mesh):
+            if type(placement).__name__ == "Shard":
+                start, stop = region[placement.dim]
+                chunk = -(-(stop - start) // parts)
+                start = min(start + index * chunk, stop)
+                region[placement.dim] = start, min(start + chunk, stop)
+            elif parts > 1 and not placement.is_replicate():
+                raise TypeError(
+                    f"is a DTensor with the placement {placement!r}, whose values no rank knows "
+                    f"without communication. {_WHOLE}"
+                )
+        holders.setdefault(tuple(region), set()).add(rank)
+    return {region: frozenset(group) for region, group in holders.items()}
+
+
+def _plain(array: Any) -> Any:
+    """Without its graph, dense, and out of the wrapper of a collective that is under way."""
+    array = array.detach()
+    array = array.trigger_wait() if hasattr(array, "trigger_wait") else array
+    return array if array.layout is torch.strided else array.to_dense()
+
+
+def is_away(array: Any) -> bool:
+    return not (array.is_cpu and type(array) in _PLAIN)
+
+
+def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
+    row = [*arrays]
+    # Asking each tensor for its device costs a third as much as reading it.
+    only_cpu = _CPU_BUILD and "torch._lazy" not in sys.modules and "torch_xla" not in sys.modules
+    if not (_PLAIN.issuperset(map(type, row)) and (only_cpu or all(map(_is_cpu, row)))):
+        raise TypeError
+    return map(torch.Tensor.item, row)
+
+
+def place(array: Any) -> Hashable:
+    return array.device, array.dtype
+
+
+def stack(scalars: list[Any]) -> Any:
+    return torch.stack([_plain(scalar) for scalar in scalars])
+
+
+def copy(array: Any) -> Any:
+    return _plain(array).clone()
+
+
+def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
+    if len(arrays) == 1 and not is_away(arrays[0]):
+        with contextlib.suppress(TypeError):  # Sparse, or of a type that numpy lacks.
+            return [arrays[0].numpy(force=True)]
+    groups: dict[Hashable, list[int]] = {}
+    for index, array in enumerate(arrays):
+        groups.setdefault(place(array), []).append(index)
+    found = {}
+    for indices in groups.values():
+        parts = [_plain(arrays[index]) for index in indices]
+        if parts[0].is_cuda:  # They may have been copied on another thread's stream.
+            torch.cuda.synchronize(parts[0].device)
+        joined = torch.cat([part.reshape(-1) for part in parts]) if parts[1:] else parts[0]
+        joined = joined.cpu()
+        if joined.is_floating_point() and str(joined.dtype)[6:] not in _NUMPY_FLOATS:
+            joined = joined.float()
+        values, start = joined.numpy(force=True), 0
+        for index, part in zip(indices, parts):
+            stop = start + part.numel()
+            found[index] = values[start:stop].reshape(part.shape) if parts[1:] else values
+            start = stop
+    return [found[index] for index in range(len(arrays))]
+
+
+_NUMPY_FLOATS = ("float16", "float32", "float64")

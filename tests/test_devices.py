@@ -1,0 +1,352 @@
+"""`add` does not wait for a device, and gives what reading at once would.
+
+JAX computes in the background on the CPU too, and torch's lazy device computes only when read.
+"""
+
+import contextlib
+import copy
+import functools
+import gc
+import pickle
+import threading
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rlmetrics as rlm
+from rlmetrics._ledger import book
+from rlmetrics.testing import run_ranks
+from tests.engines.scenario import RULES
+from tests.stored_subclasses import Count
+from tests.support import NAN, Clock, assert_same, need, shared_error
+
+
+class Torch:
+    def __init__(self, device):
+        self.torch, self.device = need("torch"), device
+
+    def put(self, value):
+        return self.torch.tensor(value).to(self.device)
+
+    def spoil(self, array):
+        array.zero_()
+
+    busy = as_if_busy = contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def reads(self):
+        """A list that gets an item for each transfer to the host."""
+        found = []
+
+        class Watch(need("torch.utils._python_dispatch").TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                result = function(*args, **(kwargs or {}))
+                away = args and getattr(args[0], "is_cpu", True) is False
+                if away and getattr(result, "is_cpu", not isinstance(result, list | tuple)):
+                    found.append(function)
+                return result
+
+        with Watch():
+            yield found
+
+
+@functools.cache
+def lazy():
+    need("torch._lazy.ts_backend").init()
+    return Torch("lazy")
+
+
+def cuda():
+    if not need("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+    return Torch("cuda")
+
+
+class Jax:
+    """Inside `busy`, the arrays of `put` are truly unready: they come after a step that stalls.
+
+    JAX lets only 32 computations queue up, so longer runs go under `as_if_busy`.
+    """
+
+    def __init__(self):
+        self.jax, self.gate = need("jax"), threading.Event()
+        self.after = self.jax.jit(lambda zero, value: value + zero.astype(value.dtype))
+        self.spoil = self.jax.jit(lambda array: array * 0, donate_argnums=0)
+        self.zero = self.jax.numpy.zeros(())
+
+        def stall(matrix):
+            product = matrix @ matrix  # Work that is too small would run in the calling thread.
+            wait = lambda zero: (self.gate.wait(8), zero)[1]  # noqa: E731
+            return self.jax.pure_callback(wait, self.zero, product[0, 0])
+
+        self.stall = self.jax.jit(stall)
+
+    def as_if_busy(self):
+        return mock.patch.object(need("rlmetrics._base.jax_arrays"), "is_away", lambda _: True)
+
+    def put(self, value):
+        return self.after(self.zero, np.asarray(value))
+
+    @contextlib.contextmanager
+    def busy(self):
+        self.gate.clear()
+        self.zero = self.stall(np.zeros((200, 200), np.float32))
+        try:
+            yield
+            assert not self.zero.is_ready(), "something waited for the device"
+        finally:
+            self.gate.set()
+            self.zero.block_until_ready()
+
+    @contextlib.contextmanager
+    def reads(self):
+        found, real = [], self.jax.device_get
+
+        def counting(arrays):
+            found.extend(self.jax.tree.leaves(arrays))
+            return real(arrays)
+
+        with mock.patch.object(self.jax, "device_get", counting):
+            yield found
+
+
+jax_cpu = functools.cache(Jax)
+
+
+@pytest.fixture(scope="module", params=[lazy, cuda, jax_cpu], ids=["lazy", "cuda", "jax"])
+def device(request):
+    return request.param()
+
+
+@pytest.mark.parametrize("calls", [30, 300])
+def test_add_reads_nothing_and_a_reduce_makes_a_few_transfers(device, calls):
+    metrics = rlm.Metrics({"n": rlm.Sum(), "rows": rlm.Concat()})
+    with device.as_if_busy():
+        scalars, mask, one = (
+            [device.put(np.float32(n)) for n in range(20)],
+            *map(device.put, ([True, False], 1)),
+        )
+        rows = device.put(np.float32([1, 9]))
+        with device.reads() as reads:
+            for _ in range(calls):
+                metrics.add({"all": dict(enumerate(scalars)), "n": one, "list": scalars[:2]})
+                metrics.add({"masked": rows, "rows": rows}, weight=mask)
+        assert not reads
+    with device.reads() as reads:
+        result = metrics.reduce()
+    assert 0 < len(reads) <= 12
+    wanted = {"all": {n: float(n) for n in range(20)}, "n": calls, "list": 0.5, "masked": 1.0}
+    assert_same(result, {**wanted, "rows": np.tile([1.0, 9.0], calls)})
+
+
+def test_add_returns_while_a_jitted_step_with_20_outputs_still_runs():
+    device, metrics = jax_cpu(), rlm.Metrics()
+    step = device.jax.jit(lambda zero: {f"k{index}": zero + index for index in range(20)})
+    for _ in range(2):  # Once the fast path has learnt these keys, it must not wait either.
+        metrics.add(device.jax.block_until_ready(step(device.zero)))
+    with device.busy():
+        for _ in range(5):
+            metrics.add(step(device.zero))
+    assert metrics.reduce() == {f"k{index}": index for index in range(20)}
+
+
+def test_add_does_not_synchronise_with_cuda():
+    gpu = cuda()
+    loss, mask = gpu.put([1.0, 9.0]).requires_grad_(), gpu.put([True, False])
+    metrics = rlm.Metrics()
+    gpu.torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(3):
+            metrics.add({"loss": loss.mean(), "half": loss.bfloat16()}, weight=mask.sum())
+            metrics.add({"masked": loss}, weight=mask)
+    finally:
+        gpu.torch.cuda.set_sync_debug_mode("default")
+    assert metrics.reduce() == {"loss": 5, "half": 5, "masked": 1}
+
+
+VALUES = st.sampled_from([np.float32, np.int32, np.bool_]).flatmap(
+    lambda dtype: st.lists(
+        st.integers(-9, 9) | st.just(NAN if dtype is np.float32 else 0), min_size=2, max_size=2
+    ).map(lambda pair: np.array(pair).astype(dtype))
+)
+WEIGHTS = [None, None, 0, 2, np.float32(0), np.float32(3), np.float32([2, 0]), np.ones(2, bool)]
+CALLS = st.lists(
+    st.tuples(
+        VALUES,
+        st.booleans(),  # Only the first of the values.
+        st.sampled_from(WEIGHTS),
+        st.none() | st.integers(0, 2),
+        st.tuples(st.booleans(), st.booleans(), st.booleans()),  # What is on the device.
+    ),
+    min_size=1,
+    max_size=7,
+)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(calls=CALLS, most=st.sampled_from([2, 1024]))
+def test_any_mix_of_waiting_and_host_values_equals_reading_at_once(device, calls, most):
+    clock, rules = Clock(), {**RULES, "views": {"a": rlm.Concat(), "b": rlm.Window(3)}}
+    waiting, at_once = (rlm.Metrics(rules, clock=clock) for _ in range(2))
+    stalls = device.busy() if len(calls) < min(most, 3) else device.as_if_busy()
+    with mock.patch.object(book, "_MOST_WAITING_CALLS", most), stalls:
+        for index, (values, single, weight, step, away) in enumerate(calls):
+            values = values[0] if single and not np.ndim(weight) else values
+            host = np.array(values)
+            sent = [device.put(values) if is_away else host for is_away in away[:2]]
+            heavy = device.put(weight) if away[2] and hasattr(weight, "dtype") else weight
+            extra = {"text": str(index), "none": None}
+            tree = {key: sent[at % 2] for at, key in enumerate(rules)}
+            waiting.add({**tree, **extra}, weight=heavy, step=step)
+            at_once.add({**dict.fromkeys(rules, values), **extra}, weight=weight, step=step)
+            host[...] = 0
+            for array in (*sent, heavy):
+                if array is not host and array is not weight:
+                    device.spoil(array)
+    clock.now = 2
+    got, wanted = waiting.reduce(), at_once.reduce()
+    assert_same(got, wanted)
+    assert (list(got), waiting.skipped_nans) == (list(wanted), at_once.skipped_nans)
+
+
+def test_types_and_shapes_are_checked_at_once(device):
+    metrics = rlm.Metrics({"rows": rlm.Concat()})
+    with device.busy():
+        pair, row = device.put(np.float32([1, 3])), device.put(np.float32([[1, 3]]))
+        metrics.add({"rows": row})
+        for tree, weight, error, words in [
+            ({"x": device.put(np.complex64(1))}, None, TypeError, "'x' must hold real numbers"),
+            ({"x": pair, "y": 1j}, None, TypeError, "'y'"),
+            ({"x": pair}, row, ValueError, r"'x' has shape \(2,\) but weight"),
+            ({"x": 1.0}, pair, ValueError, r"'x' has shape \(\) but weight"),
+            ({"x": pair}, -1, ValueError, "weight"),
+            ({"x": [pair, row]}, None, ValueError, "'x' is a ragged"),
+            ({"x": pair, "rows": pair}, None, ValueError, "'rows': rows of shape"),
+        ]:
+            with pytest.raises(error, match=words):
+                metrics.add(tree, weight=weight)
+    assert_same(metrics.reduce(), {"rows": np.array([[1.0, 3.0]])})
+
+
+def with_a_bad_weight(device, comm=None, bad=-1):
+    metrics = rlm.Metrics(comm=comm)
+    with device.busy():
+        metrics.add({"x": 1.0})
+        metrics.add({"x": 50.0, "a": {"b": 1.0}}, weight=device.put(np.float32(bad)))
+        metrics.add({"x": device.put(np.float32(3))})
+    return metrics
+
+
+@pytest.mark.parametrize("bad", [-1, NAN, np.inf])
+@pytest.mark.parametrize("call", [rlm.Metrics.reduce, rlm.Metrics.drain])
+def test_a_bad_weight_drops_its_call_alone_and_raises_once(device, bad, call):
+    metrics = with_a_bad_weight(device, bad=bad)
+    restored = rlm.Metrics()
+    restored.load_state_dict(metrics.state_dict())
+    assert metrics.peek() == restored.reduce() == {"x": 2}
+    for each in (copy.deepcopy(metrics), pickle.loads(pickle.dumps(metrics)), metrics):
+        with pytest.raises(ValueError, match="with 'x', 'a/b' was dropped: weight must be finite"):
+            call(each)
+        assert each.reduce() == {"x": 2}
+
+
+def test_a_bad_weight_raises_on_every_rank(device):
+    comms = rlm.ThreadComm.group(3)
+    ranks = [with_a_bad_weight(device, comm, bad) for comm, bad in zip(comms, (1, -1, -2))]
+    error = str(shared_error(lambda comm: ranks[comm.rank].reduce(), 3))
+    assert ("rank 0" in error, "rank 1 with" in error, "rank 2 with" in error) == (
+        False,
+        True,
+        True,
+    )
+    assert run_ranks(lambda comm: ranks[comm.rank].reduce()["x"], 3) == [62 / 7] * 3
+
+
+def test_a_call_with_a_users_reducer_is_read_at_once():
+    metrics, device = rlm.Metrics({"own": Count(0)}), lazy()
+    with pytest.raises(ValueError, match="weight must be"):
+        metrics.add({"own": 1}, weight=device.put(-1))
+    with device.reads() as reads:
+        metrics.add({"own": device.put([1, 2]), "x": device.put([1])})
+    assert (len(reads), metrics.reduce()) == (2, {"own": 2, "x": 1})
+    with pytest.raises(ValueError, match="tower with 'x': weight must be"):
+        rlm.reduce_towers([{"x": 1}], weights=[device.put(-1)])
+
+
+@pytest.mark.parametrize(("size", "adds"), [(1, 1500), (1, 15_000), (1 << 20, 20), (1 << 20, 200)])
+def test_what_waits_is_bounded_in_calls_and_in_bytes(size, adds):
+    torch, metrics, held = need("torch"), rlm.Metrics(), weakref.WeakSet()
+    framework, calls, sizes = need("rlmetrics._base.torch_tensors"), [], []
+
+    def tracked(array, clone=framework.copy):
+        held.add(twin := clone(array))
+        return twin
+
+    # A tensor that is called away stands for a device that takes no time to compute.
+    array = torch.ones(size, requires_grad=True) * 2
+    with mock.patch.multiple(framework, is_away=lambda _: True, copy=tracked):
+        for count in range(adds):
+            metrics.add({"x": array})
+            calls.append(len(held))
+            if count % 50 == 0 or size > 1:
+                sizes.append(sum(tensor.nbytes for tensor in held))
+                assert not any(tensor.requires_grad for tensor in held)
+    assert max(calls) == 1024 if size == 1 else 60 << 20 < max(sizes) <= 68 << 20
+    assert (metrics.reduce(), len(held)) == ({"x": 2}, 0)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_waiting_call_keeps_no_graph(shape):
+    metrics, parameter = rlm.Metrics(), lazy().put(np.ones(shape)).requires_grad_()
+    loss = parameter * 2
+    metrics.add({"loss": loss})
+    references = weakref.ref(loss), weakref.ref(parameter)
+    del loss, parameter
+    gc.collect()
+    assert ([reference() for reference in references], metrics.reduce()) == (
+        [None] * 2,
+        {"loss": 2},
+    )
+
+
+def test_changing_shapes_do_not_compile_without_end():
+    device, metrics, compiled = jax_cpu(), rlm.Metrics(), []
+    framework = need("rlmetrics._base.jax_arrays")
+
+    def listen(event, *_, **__):
+        compiled.extend([event] * event.endswith("backend_compile_duration"))
+
+    def compilations(sizes):
+        arrays = [device.jax.device_put(np.ones(size, np.float32)) for size in sizes]
+        before = len(compiled)
+        for array in arrays:
+            for _ in range(6):
+                metrics.add({"array": array, "scalars": dict.fromkeys(range(len(array)), one)})
+            assert metrics.reduce()["array"] == 1
+        return len(compiled) - before
+
+    one = device.put(np.float32(1))
+    device.jax.monitoring.register_event_duration_secs_listener(listen)
+    with mock.patch.multiple(framework, is_away=lambda _: True, _MOST_PROGRAMS=4, _compiled=set()):
+        assert 0 < compilations(range(33, 40)) <= 6
+        assert compilations(range(40, 65)) == 0
+
+
+def test_a_computation_that_fails_on_its_device_costs_only_its_own_call():
+    metrics, device = rlm.Metrics(), lazy()
+    framework = need("rlmetrics._base.torch_tensors")
+
+    def read(arrays, real=framework.read):
+        if any(array.shape == (3,) for array in arrays):
+            raise RuntimeError("out of memory")
+        return real(arrays)
+
+    metrics.add({"bad": device.put([1, 2, 3])})
+    metrics.add({"good": device.put(1)})
+    with mock.patch.object(framework, "read", read), pytest.raises(ValueError, match="of memory"):
+        metrics.reduce()
+    assert metrics.reduce() == {"good": 1}
