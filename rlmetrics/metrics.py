@@ -144,7 +144,14 @@ class Metrics:
             return self._settle(comm, "Metrics.peek", ledger, seconds, self._history, _no_note)[0]
 
     def _feed(self) -> Feed:
-        return Feed(self._comm, self._has_comm, self._clock, self._reduce)
+        locks = self._outer_lock, self._lock
+        return Feed(
+            self._comm,
+            self._has_comm,
+            self._clock,
+            self._reduce,
+            lambda: [*map(Lock.unheld, locks)],
+        )
 
     def _reduce(self, call: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
         with self._outer_lock.unheld():

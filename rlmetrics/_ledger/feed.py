@@ -31,3 +31,4 @@ class Feed(NamedTuple):
     has_comm: bool  # False if the user gave None.
     clock: Callable[[], float]
     reduce: Reduce
+    check_unheld: Callable[[], object]  # Raises RuntimeError if this thread is inside the Metrics.
