@@ -40,8 +40,8 @@ def column(rows, name):
 
 
 def test_no_example_lacks_a_test():
-    this_file = (ROOT / "tests/test_examples.py").read_text()
-    untested = {path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in this_file}
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*example*.py"))
+    untested = {path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in tests}
     assert untested == {"local_ray" + ".py"}  # The helper that the Ray examples start Ray with.
 
 
