@@ -98,7 +98,7 @@ def test_rollouts_runs_from_an_installed_package(source, tmp_path):
 @pytest.fixture(scope="module")
 def ars_alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ars")
-    run(*python("ars.py", "--workers", 1, "--iterations", 8, "--folder", folder))
+    run(*python("ars.py", "--workers", 1, "--steps", 30_000, "--folder", folder))
     return read_csv(folder / "progress.csv")
 
 
@@ -107,11 +107,15 @@ def test_ars_learns_the_same_on_every_engine(engine, ars_alone, tmp_path):
     if engine != "threads":
         need_installed(engine)
     launch = mpiexec(3, EXAMPLES / "ars.py") if engine == "mpi4py" else python("ars.py")
-    printed = run(*launch, *["--ray"] * (engine == "ray"), "--iterations", 8, "--folder", tmp_path)
+    printed = run(*launch, *["--ray"] * (engine == "ray"), "--steps", 30_000, "--folder", tmp_path)
     rows = read_csv(tmp_path / "progress.csv")
-    assert printed.count("step 8 of 8") == 1
-    assert column(rows, "eval/return/mean")[0] < 20
-    assert column(rows, "eval/return/mean")[-1] > 400
+    steps, scores = column(rows, "step"), column(rows, "eval/return/mean")
+    assert printed.count(" of 30,000") == len(rows)
+    assert steps[-2] < 30_000 <= steps[-1]
+    # CartPole pays 1 for each step, and an iteration trains on 20 episodes.
+    np.testing.assert_allclose(steps, np.cumsum(20 * column(rows, "train/return/mean")))
+    assert scores[0] < 30 < 100 < scores[len(rows) // 2] < 300 < 400 < scores[-1]
+    np.testing.assert_allclose(scores, column(ars_alone, "eval/return/mean"))
     for name in ("steps", "return/mean", "return/std", "return/min", "return/max"):
         np.testing.assert_allclose(
             column(rows, f"train/{name}"), column(ars_alone, f"train/{name}")

@@ -1,5 +1,6 @@
 """Augmented Random Search on CartPole, in numpy.
 
+Each iteration tries random changes to a linear policy, and moves it towards the best of them.
 All three learn the same policy:
 
     python ars.py                         # 4 threads
@@ -18,7 +19,7 @@ import numpy as np
 
 import rlmetrics as rlm
 
-DIRECTIONS, BEST, EVALUATIONS, NOISE, STEP_SIZE, FEATURES = 10, 4, 10, 0.3, 0.05, 4
+DIRECTIONS, BEST, EVALUATIONS, NOISE, STEP_SIZE, FEATURES = 10, 4, 10, 0.5, 0.1, 4
 RULES = {"return": rlm.Stats(), "steps": rlm.Lifetime()}
 
 
@@ -55,11 +56,12 @@ class Worker:
         return range(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
     def play(self, weights, seed):
-        observation, _ = self.env.reset(seed=seed)
+        """One episode. The larger the weights, the less the actions are left to chance."""
+        (observation, _), chance = self.env.reset(seed=seed), np.random.default_rng([seed, 1])
         total, seen, done = 0.0, [], False
         while not done:
             seen.append(observation)
-            action = int(weights @ self.filter(observation) > 0)
+            action = int(weights @ self.filter(observation) > chance.logistic())
             observation, reward, terminated, truncated, _ = self.env.step(action)
             total, done = total + reward, terminated or truncated
         return total, seen
@@ -86,12 +88,14 @@ class Worker:
 
 
 def train(metrics, iterate, args):
-    weights = np.zeros(FEATURES)
-    sinks = [rlm.Console(total_steps=args.iterations), rlm.CSV(args.folder / "progress.csv")]
+    weights, iteration, step = np.zeros(FEATURES), 0, 0
+    sinks = [rlm.Console(total_steps=args.steps), rlm.CSV(args.folder / "progress.csv")]
     with rlm.Logger(metrics, sinks) as logger:
-        for iteration in range(args.iterations):
+        while step < args.steps:
             weights += improvement(iterate(weights, iteration), iteration)
-            logger.log(iteration + 1)
+            step = metrics.peek()["train"]["steps"]  # Of all workers, since the start.
+            logger.log(step)
+            iteration += 1
 
 
 def train_on_ranks(comm, args):
@@ -124,7 +128,7 @@ def train_on_actors(ray, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, default=4, help="threads or actors")
-    parser.add_argument("--iterations", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=60_000, help="env steps to train for")
     parser.add_argument("--folder", type=Path, default=time.strftime("runs/ars-%Y%m%d-%H%M%S"))
     parser.add_argument("--ray", action="store_true")
     args = parser.parse_args()

@@ -40,7 +40,9 @@ def draw_learning_curve(log, path):
         axes.fill_between(
             rows["step"], mean - std, mean + std, color=colour, alpha=0.12, linewidth=0
         )
-    axes.set(xlabel="Iteration", ylabel="Return, mean ± deviation", title="ARS on CartPole")
+    axes.set(xlabel="Env steps", ylabel="Return, mean ± deviation", title="ARS on CartPole")
+    axes.set(xlim=(0, None), ylim=(0, 520))  # An episode of CartPole pays 500 at most.
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.legend(loc="lower right")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)
