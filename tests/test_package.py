@@ -1,6 +1,7 @@
 """The package as a whole: its names, its layers and what importing it costs."""
 
 import ast
+import doctest
 import inspect
 import re
 import sys
@@ -29,6 +30,20 @@ PUBLIC = """
     flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
     check_communicator check_reducer metric_trees run_ranks shards __version__ Sink
 """
+
+# Stored pickles name these modules, so they stay where they are. Any other module is private.
+RELEASED_MODULES = """
+    comm/collective comm/jax comm/protocol comm/threads comm/torch intervals metrics moments
+    reducers/base reducers/basic reducers/concat reducers/quantiles reducers/recent
+    reducers/standing sinks/console sinks/csv sinks/jsonl sinks/tensorboard testing/laws
+    testing/ranks testing/strategies towers/builder towers/leaf towers/pure training/checkpoints
+    training/episodes training/logger training/normalizer trees
+"""
+MODULES = [
+    path.relative_to(ROOT / "rlmetrics").with_suffix("")
+    for path in SOURCES
+    if path.stem != "__init__"
+]
 
 
 def imports_of(path):
@@ -60,6 +75,22 @@ def test_the_public_names_are_the_promised_ones_and_all_are_documented():
         members = dir(value) if inspect.isclass(value) else []
         for word in (name, *(member for member in members if member[0] != "_")):
             assert re.search(rf"`[\w.]*\b{word}\b", reference), f"{name}: {word}"
+
+
+def test_every_public_class_and_function_has_an_example():
+    values = {name: getattr(rlm, name, None) or getattr(testing, name) for name in PUBLIC.split()}
+    examples = doctest.DocTestParser().get_examples
+    assert not [name for name, v in values.items() if callable(v) and not examples(v.__doc__)]
+
+
+def test_a_module_is_private_by_its_path_unless_it_was_released():
+    public = [path for path in MODULES if not any(part[0] == "_" for part in path.parts)]
+    assert sorted(path.as_posix() for path in public) == sorted(RELEASED_MODULES.split())
+
+
+def test_no_two_modules_share_a_name():
+    names = [path.name.lstrip("_") for path in MODULES]
+    assert not {name for name in names if names.count(name) > 1}
 
 
 def test_importing_needs_no_optional_dependency():

@@ -8,7 +8,14 @@ from rlmetrics._base.checks import describe
 
 @runtime_checkable
 class Communicator(Protocol):
-    """A group of ranks that can exchange picklable objects. An mpi4py communicator is one."""
+    """A group of ranks that can exchange picklable objects. An mpi4py communicator is one.
+
+    >>> class Alone:
+    ...     rank, size = 0, 1
+    ...     def allgather(self, obj): return [obj]
+    >>> isinstance(Alone(), Communicator)
+    True
+    """
 
     @property
     def rank(self) -> int:

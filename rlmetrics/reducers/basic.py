@@ -99,21 +99,36 @@ class _Extreme(Reducer):
 
 @built_in()
 class Min(_Extreme):
-    """The smallest value. Integers stay exact."""
+    """The smallest value. Integers stay exact.
+
+    >>> from rlmetrics import reduce_towers
+    >>> reduce_towers([{"q": [4, 2]}, {"q": 7}], rules={"q": Min()})
+    {'q': 2}
+    """
 
     _pick, _scan = min, np.minimum
 
 
 @built_in()
 class Max(_Extreme):
-    """The largest value. Integers stay exact."""
+    """The largest value. Integers stay exact.
+
+    >>> from rlmetrics import reduce_towers
+    >>> reduce_towers([{"q": [4, 2]}, {"q": 7}], rules={"q": Max()})
+    {'q': 7}
+    """
 
     _pick, _scan = max, np.maximum
 
 
 @built_in()
 class Sum(Reducer):
-    """The unweighted sum, which is 0 in an interval with no values. Integers stay exact."""
+    """The unweighted sum, which is 0 in an interval with no values. Integers stay exact.
+
+    >>> from rlmetrics import reduce_towers
+    >>> reduce_towers([{"q": [4, 2]}, {"q": 7}], rules={"q": Sum()})
+    {'q': 13}
+    """
 
     _traits = Traits(standing=True)
 

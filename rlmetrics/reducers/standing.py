@@ -78,7 +78,16 @@ class Smoothed(NamedTuple):
 
 @built_in("_decay")
 class Ema(Reducer):
-    """`decay * previous + (1 - decay) * this interval's mean`, starting at the first mean."""
+    """`decay * previous + (1 - decay) * this interval's mean`, starting at the first mean.
+
+    >>> from rlmetrics import Metrics
+    >>> metrics = Metrics({"loss": Ema(0.75)})
+    >>> for loss in (8, 4):
+    ...     metrics.add({"loss": loss})
+    ...     metrics.reduce()
+    {'loss': 8.0}
+    {'loss': 7.0}
+    """
 
     _traits = Traits(standing=True)
 
@@ -116,7 +125,16 @@ class Ema(Reducer):
 
 @built_in()
 class Rate(Reducer):
-    """The sum for each second of the interval, by the longest rank's. NaN if no time passed."""
+    """The sum divided by the seconds of the longest rank's interval. NaN if no time passed.
+
+    >>> from rlmetrics import Metrics
+    >>> now = 0
+    >>> metrics = Metrics({"frames": Rate()}, clock=lambda: now)
+    >>> metrics.add({"frames": 600})
+    >>> now = 2
+    >>> metrics.reduce()
+    {'frames': 300.0}
+    """
 
     _traits = Traits(standing=True)
 

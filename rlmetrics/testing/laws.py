@@ -18,6 +18,10 @@ def check_communicator(comm: Communicator) -> None:
     """Check rank order, and that exact and large payloads of uneven size arrive whole.
 
     Collective: every rank must call it. It makes three allgathers, and judges them afterwards.
+
+    >>> from rlmetrics.testing import run_ranks
+    >>> run_ranks(check_communicator, 2)
+    [None, None]
     """
     if not (isinstance(comm, Communicator) and 0 <= comm.rank < comm.size):
         raise AssertionError(f"{comm!r} must have allgather, and a rank from 0 to its size - 1.")

@@ -22,6 +22,13 @@ def metric_trees() -> "SearchStrategy[dict[Any, Any]]":
     """Nested dicts of numbers, NaN, bools, None, strings, lists and arrays.
 
     A key always holds one kind of value, so any number of trees can go into one `Metrics`.
+
+    >>> from hypothesis import given
+    >>> from rlmetrics import Metrics
+    >>> @given(metric_trees())
+    ... def test_any_tree_can_be_added(tree):
+    ...     Metrics().add(tree)
+    >>> test_any_tree_can_be_added()
     """
     st = import_optional("hypothesis.strategies", extra="testing")
     floats = st.floats(-1e6, 1e6, allow_subnormal=False) | st.just(float("nan"))
@@ -40,7 +47,14 @@ def metric_trees() -> "SearchStrategy[dict[Any, Any]]":
 
 
 def shards(values: S) -> "SearchStrategy[list[S]]":
-    """Ways to cut a list or an array into 1 to 5 consecutive parts, some of them empty."""
+    """Ways to cut a list or an array into 1 to 5 consecutive parts, some of them empty.
+
+    >>> from hypothesis import given
+    >>> @given(shards([1, 2, 3]))
+    ... def test_nothing_is_lost(parts):
+    ...     assert sum(parts, []) == [1, 2, 3]
+    >>> test_nothing_is_lost()
+    """
     st = import_optional("hypothesis.strategies", extra="testing")
     cuts = st.lists(st.integers(0, len(values)), max_size=4).map(sorted)
     parts: SearchStrategy[list[Any]] = cuts.map(
