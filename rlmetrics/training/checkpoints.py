@@ -72,7 +72,19 @@ class Checkpoints:
         if self._comm.rank != 0 or self._keep == 0:
             return None
         path = self._folder / f"{self._name}-{step:0{_DIGITS}d}{self._suffix}"
-        with self._lock.unheld(), self._scratch() as scratch:
+        found = self._lock.run(lambda: self._save(step, path))
+        if found and found[-1][0] > step and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"Step {step} was saved, but latest() will return {found[-1][1]}, of a later step. "
+                f"If that run is abandoned, call Checkpoints.rewind({step}).",
+                stacklevel=2,
+            )
+        return path
+
+    def _save(self, step: int, path: Path) -> list[tuple[int, Path]]:
+        """Return the checkpoints that there were before any was removed."""
+        with self._scratch() as scratch:
             new = scratch / path.name
             self._write(new)
             made = sorted(os.listdir(scratch))
@@ -93,21 +105,16 @@ class Checkpoints:
             for old in earlier[: -self._keep] if self._keep else []:
                 with contextlib.suppress(FileNotFoundError):
                     os.replace(old, scratch / old.name)  # No one must see half of a folder.
-        if found and found[-1][0] > step and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"Step {step} was saved, but latest() will return {found[-1][1]}, of a later step. "
-                f"If that run is abandoned, call Checkpoints.rewind({step}).",
-                stacklevel=2,
-            )
-        return path
+        return found
 
     def rewind(self, step: SupportsInt) -> None:
         """On rank 0, rename the checkpoints after `step` to `<name>.dropped`."""
         step = whole_number("step", step)
-        if self._comm.rank != 0 or self.latest() is None:
-            return
-        with self._lock.unheld(), self._scratch():
+        if self._comm.rank == 0 and self.latest() is not None:
+            self._lock.run(lambda: self._rewind(step))
+
+    def _rewind(self, step: int) -> None:
+        with self._scratch():
             for path in (path for other, path in self._find(self._folder) if other > step):
                 ends = (f".dropped.{n}" if n else ".dropped" for n in itertools.count())
                 names = (path.with_name(path.name + end) for end in ends)

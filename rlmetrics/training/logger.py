@@ -11,6 +11,7 @@ from rlmetrics._base.checks import as_list, check_callable, describe, whole_numb
 from rlmetrics._base.locks import Lock
 from rlmetrics._ledger.feed import Box
 from rlmetrics.metrics import Metrics
+from rlmetrics.sinks._file_sink import FileSink
 from rlmetrics.sinks._rows import Row, Sink, Tree, plain_row
 from rlmetrics.training._outbox import ROW_LIMIT, Letter, Outbox
 from rlmetrics.training._process import peak_memory, warn_if_one_of_several
@@ -85,6 +86,15 @@ class Logger:
         # progress and the outboxes may disagree, and refuses a signal handler.
         self._lock, self._changing = Lock("Logger"), Lock("Logger")
 
+    def _turn(self) -> Lock:
+        """The lock, unless this thread is inside a call that its holder may be waiting for."""
+        if not self._lock._is_owned():
+            self._feed.check_unheld()
+            for sink in self._sinks:
+                if isinstance(sink, FileSink):
+                    sink._lock.unheld()
+        return self._lock
+
     def log(self, step: SupportsInt) -> dict[str, Any]:
         """Reduce, and return the same flat row on every rank. Collective: one allgather.
 
@@ -104,7 +114,7 @@ class Logger:
             return after.with_row(row, largest)
 
         row: Row = {}
-        with self._lock:
+        with self._turn():
             with self._changing.unheld():
                 before, now = self._settle(), self._feed.clock()
                 self._feed.reduce("Logger.log", note, finish, self._progress)
@@ -137,7 +147,7 @@ class Logger:
 
     def write(self, row: Tree, step: SupportsInt) -> None:
         """Hand a finished row to the sinks on rank 0, and leave the interval as it is."""
-        with self._lock:
+        with self._turn():
             with self._changing.unheld():
                 self._check_open()
                 step = whole_number("step", step, minimum=0)
@@ -148,7 +158,7 @@ class Logger:
     def rewind(self, step: SupportsInt) -> None:
         """Have the sinks on rank 0 set the rows after `step` aside now. -1 starts them over."""
         step = whole_number("step", step)
-        with self._lock:
+        with self._turn():
             with self._changing.unheld():
                 self._check_open()
                 before = self._settle()
@@ -204,7 +214,7 @@ class Logger:
     def close(self) -> None:
         """Close all sinks, and log nothing more. Raises `OSError` if one has unwritten rows."""
         errors = []
-        with self._lock:
+        with self._turn():
             with self._changing.unheld():
                 self._settle()
                 # After a failure the rows are still here, so a second call tries them again.
@@ -226,7 +236,7 @@ class Logger:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, with that of the `Metrics` and any unwritten rows, in JSON types."""
-        with self._lock, self._changing.unheld():
+        with self._turn(), self._changing.unheld():
             ages = self._settle().on_other_clock(self._feed.clock())
             shared = {"iteration": ages.iteration, "logged_step": ages.logged_step}
             extra: dict[str, Any] = {
@@ -243,7 +253,7 @@ class Logger:
         """Restore a saved state. Before the next row, the sinks rewind to where it was saved."""
         states.check("Logger", state)
         shared, extra = state["shared"], state["extra"]
-        with self._lock, self._changing.unheld():
+        with self._turn(), self._changing.unheld():
             self._settle()
             try:
                 counts = shared["logged_step"], shared["iteration"], extra["last_row_step"]
@@ -276,7 +286,7 @@ class Logger:
         return outboxes, [entry["sink"] for entry in saved if is_writer and entry["held"]]
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock, self._changing.unheld():
+        with self._turn(), self._changing.unheld():
             ages = self._settle().on_other_clock(self._feed.clock())
             own = ("_feed", "_outboxes", "_pid", "_lock", "_changing")
             kept = {name: value for name, value in vars(self).items() if name not in own}
