@@ -1,5 +1,6 @@
 """Reduce metrics into rows, and hand the rows to sinks."""
 
+import contextlib
 import math
 import os
 import warnings
@@ -181,7 +182,7 @@ class Logger:
 
     def _replace(self, progress: _Progress, outboxes: list[Outbox]) -> None:
         """In place, since a sink may have called this from inside the loop over the outboxes."""
-        retired = self._outboxes[: len(outboxes)]
+        retired = [old for old, new in zip(self._outboxes, outboxes) if old is not new]
         self._progress.value, self._outboxes[: len(outboxes)] = progress, outboxes
         for outbox in retired:
             outbox.retire()
@@ -269,8 +270,18 @@ class Logger:
                     "To keep those rows, load it with the sinks that it was saved with.",
                     stacklevel=2,
                 )
-            self._metrics.load_state_dict(metrics)
-            self._replace(progress, outboxes)
+
+            def load() -> None:
+                self._metrics.load_state_dict(metrics)
+                self._replace(progress, outboxes)
+
+            try:
+                load()
+            except BaseException:
+                # After Ctrl-C, the Metrics may be loaded already. A bad state only fails again.
+                with contextlib.suppress(Exception):
+                    load()
+                raise
 
     def _match(self, saved: list[Any], last_row_step: int) -> tuple[list[Outbox], list[str]]:
         """Outboxes that go back to a state, and the addresses whose rows no sink here takes."""
