@@ -2,17 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from rlmetrics._base.arrays import snapshot
 from rlmetrics._base.checks import describe
-from rlmetrics.trees import flatten_tree
+from rlmetrics.trees import Tree, leaves, name_of
 
 Row = dict[str, Any]
-Tree = Mapping[Any, Any] | tuple[Any, ...]  # The tuple is a named one.
 
 _MAX_DEPTH = 32
 _SIMPLE = frozenset({float, int, bool, str, type(None)})
@@ -36,7 +35,11 @@ class Sink(Protocol):
 
 def plain_row(row: Tree) -> Row:
     """Copy a nested row as a flat one, whose numbers are Python's own or in numpy arrays."""
-    flat = {name: plain_value(name, leaf) for name, leaf in flatten_tree(row).items()}
+    flat: Row = {}
+    for path, leaf in leaves(row):
+        if (name := name_of(path)) in flat:
+            raise ValueError(f"Two paths have the name {name!r}. Give one of them another key.")
+        flat[name] = plain_value(name, leaf)
     if "step" in flat and "metrics/step" in flat:
         raise ValueError(
             "A metric called 'step' is written as 'metrics/step', which this row also has. "

@@ -13,7 +13,8 @@ import numpy as np
 
 from rlmetrics._base.checks import describe, whole_number
 from rlmetrics.moments import Moments
-from rlmetrics.sinks._rows import Tree, as_cell, read_row, warn_left_out
+from rlmetrics.sinks._rows import as_cell, read_row, warn_left_out
+from rlmetrics.trees import Tree
 
 _BAR = 20
 _LONGEST_TEXT = 100

@@ -13,9 +13,10 @@ from rlmetrics._base.locks import Lock
 from rlmetrics._ledger.feed import Box
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._file_sink import FileSink
-from rlmetrics.sinks._rows import Row, Sink, Tree, plain_row
+from rlmetrics.sinks._rows import Row, Sink, plain_row
 from rlmetrics.training._outbox import ROW_LIMIT, Letter, Outbox
 from rlmetrics.training._process import peak_memory, warn_if_one_of_several
+from rlmetrics.trees import Tree, children
 
 _NO_ROW = -1
 
@@ -142,7 +143,7 @@ class Logger:
         more = None if self._derive is None else self._derive(plain_row(row))
         if more is None:
             return row
-        if not (isinstance(more, Mapping) or hasattr(more, "_fields")):
+        if children(more) is None:
             raise TypeError(f"derive must return a dict or None, got {describe(more)}.")
         return plain_row(row | plain_row(more))
 

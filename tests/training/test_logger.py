@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import json
 import pathlib
@@ -299,6 +300,31 @@ def test_rich_values_reach_callables_and_formats_keep_what_they_can(tmp_path, ca
         "ragged": [[1], [2, 3]],
     }
     assert capsys.readouterr().out.split()[:5] == ["step", "1", "path", "runs/a.pt", "step"]
+
+
+@dataclasses.dataclass
+class Losses:
+    value: object
+
+
+def test_a_dataclass_is_a_branch_of_a_row(tmp_path):
+    rows, sink = [], rlm.JSONL(tmp_path / "a")
+    logger = rlm.Logger(rlm.Metrics(), [lambda row, step: rows.append(row)], derive=lambda _: given)
+    given = Losses({"inner": Losses([1, None])})
+    logger.write(given, 1)
+    sink(given, 1)
+    assert rows == [{"value/inner/value": [1, None]}]
+    assert rows[0].items() <= logger.log(2).items()
+    assert json.loads((tmp_path / "a").read_text()) == {"step": 1, **rows[0]}
+    with pytest.raises(ValueError, match="Two paths have the name 'a/value'"):
+        logger.write({"a": Losses(1), "a/value": 2}, 3)
+
+
+@pytest.mark.parametrize(
+    "infos", [[{"a": Losses(1), "b": 2}], {"a": Losses(1), "b": np.full(1, 2)}]
+)
+def test_a_dataclass_is_no_part_of_an_info(infos):
+    assert rlm.Episodes(1, autoreset="same_step").step([1], [1], infos=infos)[0]["info"] == {"b": 2}
 
 
 def test_numbers_that_cannot_be_read_are_still_refused():
