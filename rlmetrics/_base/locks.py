@@ -12,6 +12,10 @@ _PATIENCE = 2.0  # Seconds.
 _ADVICE = "as by a signal handler. Set a flag in the handler, and act on it in the training loop."
 
 
+class NestedCallError(RuntimeError):
+    """A call was refused because it came from inside another."""
+
+
 class Lock(_thread.RLock):  # type: ignore[misc]
     """Take it by `with lock.unheld():`.
 
@@ -29,7 +33,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     def unheld(self) -> "Lock":
         """Return the lock, unless this thread holds it, as under a signal handler."""
         if self._is_owned():
-            raise RuntimeError(
+            raise NestedCallError(
                 f"This {self._owner} was called from inside one of its own calls, {_ADVICE}"
             )
         return self
@@ -43,7 +47,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         try:
             while not self.acquire(timeout=_PATIENCE):
                 if any(lock._is_owned() for lock in _living()):
-                    raise RuntimeError(
+                    raise NestedCallError(
                         f"This {self._owner} is busy in another thread, and was called from inside "
                         f"a call that that thread may be waiting for, {_ADVICE}"
                     )

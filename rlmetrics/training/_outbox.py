@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rlmetrics._base import codec
 from rlmetrics._base.checks import whole_number
-from rlmetrics._base.locks import Lock
+from rlmetrics._base.locks import Lock, NestedCallError
 from rlmetrics.sinks._file_sink import FileSink, SavedStep, Tally, UnsafeLogError
 from rlmetrics.sinks._rows import Row, Sink, copy_value, plain_row
 from rlmetrics.sinks.console import Console
@@ -92,9 +92,11 @@ class Outbox:
             if self._tally() == tally:
                 self._sent = None
             raise
-        except Exception:
-            # Only another try can tell a signal handler's error from one that the row causes.
-            if first_try and tally is not None and self._tally() == tally:
+        except Exception as error:
+            # Only another try can tell a signal handler's error from one that the row causes. A
+            # subclass would see that try, so it gets one only for a handler's refused call.
+            retry = type(self.sink).__call__ is FileSink.__call__ or type(error) is NestedCallError
+            if first_try and retry and tally is not None and self._tally() == tally:
                 with contextlib.suppress(Exception):
                     self._send(letter, first_try=False)
             else:

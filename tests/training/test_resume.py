@@ -120,6 +120,7 @@ def test_two_loggers_may_share_a_sink_through_a_full_disk(tmp_path):
 def test_a_subclass_of_a_file_sink_is_honoured(tmp_path):
     class Picky(rlm.JSONL):
         def __call__(self, row, step):
+            calls.append(row["x"])
             if row["x"] == 2:
                 raise KeyError("bug")
             if row["x"] != 3:
@@ -129,7 +130,7 @@ def test_a_subclass_of_a_file_sink_is_honoured(tmp_path):
             rewinds.append(step)
             super().rewind(step)
 
-    logger, rewinds = logger_of(Picky(tmp_path / "a")), []
+    logger, calls, rewinds = logger_of(Picky(tmp_path / "a")), [], []
     logger.write({"x": 1}, 1)
     with pytest.raises(KeyError, match="bug"):
         logger.write({"x": 2}, 1)
@@ -139,6 +140,7 @@ def test_a_subclass_of_a_file_sink_is_honoured(tmp_path):
     logger.load_state_dict(state)
     logger.write({"x": 5}, 1)
     assert (rewinds, rows_of(tmp_path / "a")) == ([1], [(1, 1), (1, 5)])
+    assert calls == [1, 2, 3, 4, 5]
 
 
 def test_a_row_that_a_format_can_never_take_blocks_no_other(tmp_path):
