@@ -1,4 +1,4 @@
-"""A lock that survives Ctrl-C, `os.fork` and copying, and never waits for its own thread."""
+"""A lock that survives Ctrl-C and `os.fork`, and never waits for its own thread."""
 
 import _thread
 import os
@@ -20,7 +20,6 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     """Take it by `with lock.unheld():`.
 
     Entering and leaving are CPython's own, in C, so no signal can come between them and the block.
-    A copy is a new lock.
     """
 
     _is_owned: Any
@@ -57,9 +56,6 @@ class Lock(_thread.RLock):  # type: ignore[misc]
                 self.release()
             except RuntimeError:  # It was never taken.
                 pass
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Lock, (self._owner,)
 
 
 _ALL: weakref.WeakValueDictionary[int, Lock] = weakref.WeakValueDictionary()

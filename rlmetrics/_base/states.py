@@ -1,13 +1,16 @@
 """The envelope of every saved state, and the rules on which rank restores what."""
 
+import copy
 import hashlib
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from rlmetrics._base.checks import describe
 from rlmetrics.comm.protocol import Communicator
+
+T = TypeVar("T")
 
 FORMAT = 1
 
@@ -45,6 +48,13 @@ def check(kind: str, state: Any) -> None:
         raise ValueError("This state is damaged: its contents do not match its checksum.")
     if state["kind"] != kind:
         raise ValueError(f"This is the state of a {state['kind']}, not of a {kind}.")
+
+
+def deep_copy(original: T, state: Any, memo: dict[int, Any]) -> T:
+    """What `copy.deepcopy` would make of `original`, if its `__getstate__` gave `state`."""
+    twin = memo[id(original)] = object.__new__(type(original))
+    twin.__setstate__(copy.deepcopy(state, memo))  # type: ignore[attr-defined]
+    return twin
 
 
 def owns(state: Mapping[str, Any], comm: Communicator) -> bool:

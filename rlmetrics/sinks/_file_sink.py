@@ -65,8 +65,8 @@ class FileSink(abc.ABC):
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lock = Lock(type(self).__name__)
         self._warned: set[str] = set()
+        self._lock = Lock(type(self).__name__)
         self._forget()
 
     def _forget(self) -> None:
@@ -200,13 +200,11 @@ class FileSink(abc.ABC):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """What was read from the files stays behind."""
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_known", "_form")
-        }
+        """It names no private class. The path is text, since `Path` moves between Pythons."""
+        return vars(self) | {"_path": str(self._path), "_lock": None, "_known": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _path=Path(state["_path"]), _lock=Lock(type(self).__name__))
         self._forget()
 
     def __repr__(self) -> str:

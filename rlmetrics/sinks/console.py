@@ -1,6 +1,5 @@
 """Rows as tables in a terminal."""
 
-import copy
 import io
 import math
 import sys
@@ -11,6 +10,7 @@ from typing import Any, SupportsInt, TextIO
 
 import numpy as np
 
+from rlmetrics._base import states
 from rlmetrics._base.checks import describe, whole_number
 from rlmetrics.moments import Moments
 from rlmetrics.sinks._rows import as_cell, read_row, warn_left_out
@@ -84,9 +84,7 @@ class Console:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Console":
         if isinstance(self._file, io.TextIOWrapper):  # An open file cannot be copied, only shared.
             memo[id(self._file)] = self._file
-        memo[id(self)] = other = object.__new__(type(self))
-        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return other
+        return states.deep_copy(self, self.__getstate__(), memo)
 
     def __repr__(self) -> str:
         return "Console()" if self._file is None else f"Console({self._file!r})"

@@ -4,6 +4,7 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,9 @@ class CSV(LineLog):
     """
 
     _form: Form | None  # As `_parse` found it in the file; None if that has no header yet.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_form": None}
 
     def _write(self, row: Row, step: int) -> None:
         values = {name: value for name, value in row.items() if not isinstance(value, np.ndarray)}

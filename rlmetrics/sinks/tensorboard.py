@@ -44,6 +44,9 @@ class TensorBoard(FileSink):
         self._file: Path | None = None
         self._rewound_to: int | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_file": None}
+
     def _files(self) -> list[Path]:
         return sorted(file for file in self._path.glob("*") if _OWN_FILE.fullmatch(file.name))
 

@@ -10,12 +10,12 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import SupportsInt
+from typing import Any, SupportsInt
 
-from rlmetrics._base import files
+from rlmetrics._base import files, states
 from rlmetrics._base.checks import check_callable, describe, whole_number
 from rlmetrics._base.locks import Lock
-from rlmetrics.comm.protocol import Communicator, resolve
+from rlmetrics.comm.protocol import Communicator, check_travels, resolve
 from rlmetrics.training._process import warn_if_one_of_several
 
 _DIGITS = 12
@@ -52,8 +52,6 @@ class Checkpoints:
             if "/" in part or os.sep in part:
                 raise ValueError(f"{argument} must be part of a file name, got {part!r}.")
         self._folder = files.as_path("folder", folder)
-        # A folder cannot be renamed over another, so the older one waits here for a moment.
-        self._replaced = self._folder / f".{name}{suffix}.replaced"
         self._write = write
         self._keep = None if keep is None else whole_number("keep", keep, minimum=0)
         self._name, self._suffix = name, suffix
@@ -125,6 +123,11 @@ class Checkpoints:
         found = dict(self._find(self._replaced) + self._find(self._folder))
         return found[max(found)] if found else None
 
+    @property
+    def _replaced(self) -> Path:
+        """A folder cannot be renamed over another, so the older one waits here for a moment."""
+        return self._folder / f".{self._name}{self._suffix}.replaced"
+
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
         """A new folder, so that no other process's half-written file can be taken for this one."""
@@ -155,3 +158,17 @@ class Checkpoints:
         except FileNotFoundError:
             return []
         return sorted((int(m[1]), p) for p in paths if (m := own.fullmatch(p.name)) and p.exists())
+
+    def __getstate__(self) -> dict[str, Any]:
+        check_travels(self._comm)
+        return self._copy_state()
+
+    def _copy_state(self) -> dict[str, Any]:
+        return vars(self) | {"_folder": str(self._folder), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _folder=Path(state["_folder"]), _lock=Lock("Checkpoints"))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Checkpoints":
+        memo[id(self._comm)] = self._comm
+        return states.deep_copy(self, self._copy_state(), memo)

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pickle
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics._base import states
+from rlmetrics.testing import run_ranks
 from tests.support import NAN, ROOT, Clock, Seat, need, through_json
 from tests.training.test_logger import DISK_FULL, Recorder
 
@@ -237,6 +239,49 @@ def test_a_copy_keeps_values_and_time_but_no_held_row_or_rewind(tmp_path, duplic
     assert checkpoints.save(8).exists()
     assert logger.log(9)["x"] == 1
     assert [row[0] for row in rows_of(folder / "a")] == [1, 2, 9]
+
+
+def test_a_pickle_names_no_private_module(tmp_path):
+    need("tensorboard")
+    sinks = [rlm.CSV(tmp_path / "a"), rlm.JSONL(tmp_path / "b"), rlm.TensorBoard(tmp_path)]
+    logger = logger_of(*sinks, rlm.Console(sys.stdout, total_steps=9))
+    logger.log(1)
+    logger.load_state_dict(logger.state_dict())
+    logger.log(2)
+    with no_room():
+        logger.log(3)
+    checkpoints = rlm.Checkpoints(tmp_path, touch)
+    checkpoints.save(1)
+    episodes = rlm.Episodes(2, autoreset="next_step", limit=3, ignore=["a/*"])
+    episodes.step({"term": [1, 2]}, [0, 1], infos={"x": np.ones(2)})
+    normalizer = rlm.Normalizer({"a": 2})
+    normalizer.update({"a": np.eye(2)})
+    stored = pickle.dumps([logger, checkpoints, episodes, normalizer, normalizer.scaling], 2)
+    modules = set(re.findall(rb"c((?:rlmetrics|pathlib)[\w.]*)\n", stored))
+    assert b"rlmetrics.sinks.csv" in modules
+    assert not [name for name in modules if b"._" in name or b"pathlib" in name]
+
+
+def test_a_pickle_with_a_torch_communicator_loads_where_there_is_no_group(tmp_path):
+    with mock.patch.object(rlm.TorchComm, "_find_seat", return_value=Seat(0, 2)):
+        comm = rlm.TorchComm()
+    logger = rlm.Logger(rlm.Metrics(comm=comm), [rlm.JSONL(tmp_path / "a")])
+    logger.write({}, 1)
+    stored = pickle.dumps([logger, rlm.Checkpoints(tmp_path, touch, comm=comm)])
+    with mock.patch.object(rlm.TorchComm, "_find_seat", side_effect=ValueError("no group")):
+        pickle.loads(pickle.dumps(copy.deepcopy(pickle.loads(stored))))
+
+
+def test_a_deep_copy_shares_a_communicator_that_cannot_be_pickled(tmp_path):
+    def rank(comm):
+        logger = rlm.Logger(rlm.Metrics(comm=comm), [])
+        checkpoints = rlm.Checkpoints(tmp_path, touch, comm=comm)
+        for each in (logger, checkpoints):
+            with pytest.raises(TypeError, match="state_dict"):
+                pickle.dumps(each)
+        return copy.deepcopy(checkpoints).save(copy.deepcopy(logger).log(1)["iteration"])
+
+    assert run_ranks(rank, 2) == [tmp_path / "model-000000000000", None]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
