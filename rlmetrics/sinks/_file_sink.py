@@ -1,6 +1,7 @@
 """What CSV, JSONL and TensorBoard share: they know which rows their files hold, and can go back."""
 
 import abc
+import math
 import os
 import stat
 import warnings
@@ -153,34 +154,38 @@ class FileSink(abc.ABC):
             self._known = Survey(fingerprint, tally, last_step, has_fault)
         return self._known
 
-    def _rewind(self, last_step: float, saved: Tally | None) -> int | None:
+    def _rewind(self, last_step: float, saved: Tally | None) -> float:
         """Set faults and later rows aside, and return the greatest step that stays.
 
         If the log still begins with the `saved` rows, exactly those stay, whatever their steps.
         """
-        self._known, tally, faults = None, Tally(), []
-        by_step, by_count = _Cut(), _Cut()
-        cut = by_count if saved == tally else by_step
+        self._known, tally, greatest, greatest_read = None, Tally(), -math.inf, -math.inf
+        later, faults = dict[Path, list[range]](), list[tuple[Path, range, str]]()
         for file in self._files():
             start = 0
             for size, step, fault in self._records(file):
                 span, start = range(start, start + size), start + size
                 if fault is not None:
-                    faults.append((fault, file))
-                    by_step.drop(file, span)
-                    by_count.drop(file, span)
-                elif step is not None:
-                    by_step.sort(file, span, step, stays=step <= last_step)
-                    by_count.sort(file, span, step, stays=cut is by_step)
-                    tally = tally.plus(step)
-                    cut = by_count if saved == tally else cut
-        for file, spans in cut.spans.items():
-            self._set_aside(file, spans, bool(faults))
-        for fault, file in faults:
+                    faults.append((file, span, fault))
+                if step is None:
+                    continue
+                if tally == saved or step > last_step:
+                    _join(later.setdefault(file, []), span)
+                else:
+                    greatest = max(greatest, step)
+                if tally != saved:
+                    tally, greatest_read = tally.plus(step), max(greatest_read, step)
+                    if tally == saved:
+                        later, greatest = {}, greatest_read
+        for file, span, _ in faults:
+            later.setdefault(file, []).append(span)
+        for file, spans in later.items():
+            self._set_aside(file, sorted(spans, key=lambda span: span.start), bool(faults))
+        for file, _, fault in faults:
             if fault:
                 dropped = files.dropped_path(file).name
                 warnings.warn(f"In {file}, {fault}. It has been moved to {dropped}.", stacklevel=4)
-        return cut.greatest_step
+        return greatest
 
     def _fingerprint(self) -> tuple[int, ...] | None:
         try:
@@ -211,20 +216,7 @@ class FileSink(abc.ABC):
         return f"{type(self).__name__}({str(self._path)!r})"
 
 
-class _Cut:
-    """The bytes that one way of going back would take out of each file."""
-
-    def __init__(self) -> None:
-        self.spans: dict[Path, list[range]] = {}
-        self.greatest_step: int | None = None
-
-    def sort(self, file: Path, span: range, step: int, *, stays: bool) -> None:
-        if not stays:
-            self.drop(file, span)
-        elif self.greatest_step is None or step > self.greatest_step:
-            self.greatest_step = step
-
-    def drop(self, file: Path, span: range) -> None:
-        spans = self.spans.setdefault(file, [])
-        start = spans.pop().start if spans and spans[-1].stop == span.start else span.start
-        spans.append(range(start, span.stop))
+def _join(spans: list[range], span: range) -> None:
+    """Append `span`, as part of the last one if they touch, so that a long log needs few."""
+    start = spans.pop().start if spans and spans[-1].stop == span.start else span.start
+    spans.append(range(start, span.stop))

@@ -102,11 +102,11 @@ class TensorBoard(FileSink):
             raise
         return self._path / name
 
-    def _rewind(self, last_step: float, saved: Tally | None) -> int | None:
+    def _rewind(self, last_step: float, saved: Tally | None) -> float:
         greatest = super()._rewind(last_step, saved)
-        step = int(last_step if self._rewound_to is None else min(last_step, self._rewound_to))
+        step = last_step if self._rewound_to is None else min(last_step, self._rewound_to)
         # The marker must spare every row that stays.
-        self._file, self._rewound_to = None, step if greatest is None else max(step, greatest)
+        self._file, self._rewound_to = None, int(max(step, greatest))
         return greatest
 
 
