@@ -9,7 +9,7 @@ from typing import Any
 
 SEPARATORS = ",;\t|"
 
-# The decimal mark is the group.
+# A number with a decimal mark, which is group 1.
 FRACTION = re.compile(r"\s*[+-]?[0-9]*([.,])[0-9]+(?:[eE][+-]?[0-9]+)?\s*")
 # 1,000 may be one or a thousand.
 THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")

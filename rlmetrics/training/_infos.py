@@ -190,7 +190,7 @@ class FinalInfos:
 
 
 def _statistics(info: Info) -> Info:
-    """All that is not the next episode's, outside "final_info": a vector wrapper's statistics."""
+    """A vector wrapper's statistics. All else outside "final_info" is the next episode's."""
     return {key: info[key] for key in ("episode", "_episode") if key in info}
 
 

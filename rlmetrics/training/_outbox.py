@@ -19,6 +19,8 @@ _CAN_PASS = (OSError, UnsafeLogError)  # The disk's fault or the file's, and not
 
 
 class Letter(NamedTuple):
+    """A row on its way to a sink."""
+
     row: Row
     step: int
     reached: int  # The greatest step of the rows before it.
@@ -76,7 +78,7 @@ class Outbox:
                     del self._rewinds[:1]
                 while self._letters:
                     self._send(self._letters[0])
-                    if self._letters:
+                    if self._letters:  # The sink may have had this outbox retired.
                         self._letters.popleft()
             finally:
                 while len(self._letters) > ROW_LIMIT:
@@ -104,7 +106,7 @@ class Outbox:
             raise
 
     def retire(self) -> None:
-        """Leave the rest to a successor, even if a flush of this outbox is under way."""
+        """Empty an outbox that was replaced, so that a flush under way sends no row twice."""
         self._letters.clear()
         self._rewinds.clear()
 

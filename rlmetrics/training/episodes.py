@@ -12,8 +12,8 @@ from rlmetrics._base.checks import as_list, describe, whole_number
 from rlmetrics._ledger.rules import compile_pattern
 from rlmetrics.intervals import split_evenly
 from rlmetrics.training._infos import FinalInfos, Info, Shape, check_infos, has_other_env_ids
+from rlmetrics.training._ongoing import NO_ENVS, Ends, Ongoing, advance, advance_rollout
 from rlmetrics.training._steps import PLAIN, check_paths, read_envs, read_flags, read_rewards
-from rlmetrics.training._tally import NO_ENVS, Ends, Tally, advance, advance_rollout
 from rlmetrics.trees import Path, Tree, name_of, nest
 
 _MODES = ("next_step", "same_step", "disabled")
@@ -24,7 +24,6 @@ _ENV_ID_WARNING = (
     "these episodes are wrong: build Episodes for all envs, and pass envs=infos['env_id']. If row "
     "i is always env i, pass envs=range(num_envs)."
 )
-
 
 Infos = Info | Sequence[Info] | Array
 
@@ -60,26 +59,26 @@ class Episodes:
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"ignore must hold strings, got {describe(ignore)}.")
         self._ignore = [compile_pattern(pattern) for pattern in patterns]
-        self._tally: Tally
+        self._ongoing: Ongoing
         self.reset()
 
     @property
     def finished(self) -> bool:
         """Whether every env has met its quota. Without a `limit`, never."""
-        return self._tally.quotas is not None and not self._tally.quotas.any()
+        return self._ongoing.quotas is not None and not self._ongoing.quotas.any()
 
     def reset(self, mask: Values | None = None) -> None:
         """Drop the unfinished episodes of the envs in `mask`, or all and restore the quotas."""
         if mask is None:
             limit, count = self._limit, self._num_envs
             quotas = None if limit is None else np.array(split_evenly(limit, count))
-            self._tally = Tally({}, 0, np.zeros(count, np.int64), NO_ENVS, quotas)
+            self._ongoing = Ongoing({}, 0, np.zeros(count, np.int64), NO_ENVS, quotas)
             return
         dropped = read_flags("mask", mask, (self._num_envs,))
-        sums, steps, starts, resetting, quotas = self._tally
+        sums, steps, starts, resetting, quotas = self._ongoing
         sums = {path: np.where(dropped, 0.0, totals) for path, totals in sums.items()}
         starts = np.where(dropped, steps, starts)
-        self._tally = Tally(sums, steps, starts, resetting[~dropped[resetting]], quotas)
+        self._ongoing = Ongoing(sums, steps, starts, resetting[~dropped[resetting]], quotas)
 
     def step(
         self,
@@ -129,10 +128,10 @@ class Episodes:
                 )
             truncated = read_flags("truncated", truncated, shape)
             ended = ended | truncated
-        tally, same_step = self._tally, self._mode == "same_step"
+        ongoing, same_step = self._ongoing, self._mode == "same_step"
         rewards = read_rewards(reward, ended, same_step)
-        if not rewards.keys() <= tally.sums.keys():
-            tally = self._with_terms(rewards)
+        if not rewards.keys() <= ongoing.sums.keys():
+            ongoing = self._with_terms(rewards)
         if infos is not None:
             check_infos(infos, shape)
             if envs is None and not self._warned and has_other_env_ids(infos, shape):
@@ -141,36 +140,37 @@ class Episodes:
         result: dict[Any, Any] = {}
         move = advance if len(shape) == 1 else advance_rollout
         with np.errstate(all="ignore"):
-            tally, ends = move(tally, rewards, ended, envs, self._mode == "next_step")
+            ongoing, ends = move(ongoing, rewards, ended, envs, self._mode == "next_step")
             if ends:
                 finals = None
                 if infos is not None:
                     finals = FinalInfos(infos, ends.places, shape, self._ignore, same_step)
                 build = _joined_record if joined else _records
-                result = build(tally, ends, _columns(tally, ends, truncated, finals), finals)
-        self._tally = tally  # Only now, since the infos may have been bad.
+                result = build(ongoing, ends, _columns(ongoing, ends, truncated, finals), finals)
+        self._ongoing = ongoing  # Only now, since the infos may have been bad.
         return result
 
-    def _with_terms(self, paths: Iterable[Path]) -> Tally:
-        sums = self._tally.sums
+    def _with_terms(self, paths: Iterable[Path]) -> Ongoing:
+        sums = self._ongoing.sums
         sums = sums | {path: np.zeros(self._num_envs) for path in paths if path not in sums}
         if PLAIN in sums and len(sums) > 1:
             raise ValueError("reward must be a dict of terms on every step, or on none.")
         check_paths("terms", sums)
-        return self._tally._replace(sums=sums)
+        return self._ongoing._replace(sums=sums)
 
-    # A pickle has the tally's fields as attributes, and so names no private module.
+    # A pickle has the fields of `Ongoing` as attributes, and so names no private module.
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self).copy()
-        return {f"_{name}": value for name, value in state.pop("_tally")._asdict().items()} | state
+        fields = state.pop("_ongoing")._asdict()
+        return {f"_{name}": value for name, value in fields.items()} | state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._tally = Tally(*(vars(self).pop(f"_{name}") for name in Tally._fields))
+        self._ongoing = Ongoing(*(vars(self).pop(f"_{name}") for name in Ongoing._fields))
 
 
 def _columns(
-    tally: Tally, ends: Ends, truncated: Array | None, finals: FinalInfos | None
+    ongoing: Ongoing, ends: Ends, truncated: Array | None, finals: FinalInfos | None
 ) -> dict[str, Array]:
     if truncated is not None:
         flags = truncated.take(ends.places)
@@ -178,33 +178,33 @@ def _columns(
         flags = np.zeros(len(ends.places), np.bool_)
         if finals and finals.timed_out:
             flags[[episode for episode, flag in finals.timed_out.items() if flag]] = True
-    returns = ends.sums[0] if PLAIN in tally.sums else sum(ends.sums, np.zeros(len(flags)))
+    returns = ends.sums[0] if PLAIN in ongoing.sums else sum(ends.sums, np.zeros(len(flags)))
     return {"return": returns, "length": ends.lengths, "truncated": flags}
 
 
 def _records(
-    tally: Tally, ends: Ends, columns: dict[str, Array], finals: FinalInfos | None
+    ongoing: Ongoing, ends: Ends, columns: dict[str, Array], finals: FinalInfos | None
 ) -> dict[int, dict[str, Any]]:
     rows = zip(*[column.tolist() for column in columns.values()])
     records = [{"return": total, "length": n, "truncated": flag} for total, n, flag in rows]
     if finals:
         for i, record in enumerate(records):
             record["info"] = nest([(path, of[i]) for path, of in finals.values.items() if i in of])
-    if PLAIN not in tally.sums:
+    if PLAIN not in ongoing.sums:
         terms = list(zip(*[column.tolist() for column in ends.sums])) or [()] * len(records)
         for record, sums in zip(records, terms):
-            record["terms"] = nest(zip(tally.sums, sums))
+            record["terms"] = nest(zip(ongoing.sums, sums))
     return dict(zip(ends.envs.tolist(), records))
 
 
 def _joined_record(
-    tally: Tally, ends: Ends, columns: dict[str, Any], finals: FinalInfos | None
+    ongoing: Ongoing, ends: Ends, columns: dict[str, Any], finals: FinalInfos | None
 ) -> dict[str, Any]:
     if finals:
         check_paths("info", finals.values)
         columns["info"] = nest((path, _join(path, of)) for path, of in finals.values.items())
-    if PLAIN not in tally.sums:
-        columns["terms"] = nest(zip(tally.sums, ends.sums))
+    if PLAIN not in ongoing.sums:
+        columns["terms"] = nest(zip(ongoing.sums, ends.sums))
     return columns
 
 

@@ -84,9 +84,8 @@ class Logger:
         self._progress = Box(ages.on_other_clock(self._feed.clock()))
         self._outboxes = [Outbox(sink) for sink in self._sinks]
         self._pid = os.getpid()
-        # The first keeps other threads out, but lets a sink call back. The second is held while the
-        # progress and the outboxes may disagree, and refuses a signal handler.
-        self._lock, self._changing = Lock("Logger"), Lock("Logger")
+        self._lock = Lock("Logger")  # Keeps other threads out, but lets a sink call back.
+        self._changing = Lock("Logger")  # Refuses a signal handler while a change is half made.
 
     def _turn(self) -> Lock:
         """The lock, unless this thread is inside a call that its holder may be waiting for."""
@@ -182,7 +181,7 @@ class Logger:
         return settled
 
     def _replace(self, progress: _Progress, outboxes: list[Outbox]) -> None:
-        """In place, since a sink may have called this from inside the loop over the outboxes."""
+        """Change the list in place, since a sink may call this while `_flush` loops over it."""
         retired = [old for old, new in zip(self._outboxes, outboxes) if old is not new]
         self._progress.value, self._outboxes[: len(outboxes)] = progress, outboxes
         for outbox in retired:

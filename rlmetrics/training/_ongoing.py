@@ -10,12 +10,12 @@ from rlmetrics.trees import Path
 NO_ENVS = np.empty(0, np.intp)
 
 
-class Tally(NamedTuple):
-    """The unfinished episode of each env. A step makes a new tally, and leaves this as it is."""
+class Ongoing(NamedTuple):
+    """The unfinished episode of each env. A step makes a new one, and leaves this as it is."""
 
     sums: dict[Path, Array]  # For each term of the reward.
     steps: int
-    starts: Array  # `steps` less the episode's length.
+    starts: Array  # The value of `steps` when the episode began, moved on for each step missed.
     resetting: Array  # The envs whose next step is only a reset.
     quotas: Array | None  # How many more episodes each env reports.
 
@@ -26,22 +26,22 @@ class Ends(NamedTuple):
     places: Array  # Where each one ended, as a flat index into the flags.
     envs: Array
     lengths: Array
-    sums: list[Array]  # In the order of the tally's terms.
+    sums: list[Array]  # In the order of `Ongoing.sums`.
 
 
 def advance(
-    tally: Tally,
+    ongoing: Ongoing,
     rewards: dict[Path, Array],
     ended: Array,
     envs: Array | None,
     next_step: bool,
     own_starts: bool = False,
-) -> tuple[Tally, Ends | None]:
+) -> tuple[Ongoing, Ends | None]:
     """Take one step of `envs`, or of all. The rewards have no NaN.
 
-    `own_starts` says that `tally.starts` is a scratch copy, which may be changed in place.
+    `own_starts` says that `ongoing.starts` is a scratch copy, which may be changed in place.
     """
-    before, steps, starts, idle, quotas = tally
+    before, steps, starts, idle, quotas = ongoing
     steps, waiting, rows = steps + 1, NO_ENVS, None
     if envs is not None:
         # Give every env a row. The others get no reward, and their episodes no longer.
@@ -71,21 +71,21 @@ def advance(
                 totals[restarted] = 0.0
     if next_step:
         waiting = np.append(waiting, done) if len(waiting) else done
-    return Tally(sums, steps, starts, waiting, quotas), ends
+    return Ongoing(sums, steps, starts, waiting, quotas), ends
 
 
 def advance_rollout(
-    tally: Tally, rewards: dict[Path, Array], ended: Array, envs: Array | None, next_step: bool
-) -> tuple[Tally, Ends | None]:
+    ongoing: Ongoing, rewards: dict[Path, Array], ended: Array, envs: Array | None, next_step: bool
+) -> tuple[Ongoing, Ends | None]:
     """As `advance`, for arrays with a first axis of time."""
-    tally, found = tally._replace(starts=tally.starts.copy()), []
+    ongoing, found = ongoing._replace(starts=ongoing.starts.copy()), []
     for time, flags in enumerate(ended):
         terms = {path: values[time] for path, values in rewards.items()}
         stepped = None if envs is None else envs[time]
-        tally, ends = advance(tally, terms, flags, stepped, next_step, own_starts=True)
+        ongoing, ends = advance(ongoing, terms, flags, stepped, next_step, own_starts=True)
         if ends:
             found.append((ends.places + time * len(flags), ends.envs, ends.lengths, *ends.sums))
     if not found:
-        return tally, None
+        return ongoing, None
     places, counted, lengths, *sums = map(np.concatenate, zip(*found))
-    return tally, Ends(places, counted, lengths, sums)
+    return ongoing, Ends(places, counted, lengths, sums)
