@@ -69,7 +69,7 @@ rows = st.lists(
 )
 
 
-@settings(max_examples=settings().max_examples * (4 if IN_CI else 1) // 4)
+@settings(max_examples=settings().max_examples // (1 if IN_CI else 10))
 @given(rows)
 def test_a_sink_continues_its_own_file_cut_at_any_byte(tmp_path_factory, kind, rows):
     folder = tmp_path_factory.mktemp("cut")
@@ -121,7 +121,7 @@ def test_damage_gets_a_refusal_or_a_warning_and_no_byte_is_destroyed(tmp_path, k
         sink({"a": 0.5, "s": 'é,\n"x"'}, step)
     (file,) = folder.iterdir()
     whole = file.read_bytes()
-    for _ in range(1500 if IN_CI else 250):
+    for _ in range(1500 if IN_CI else 100):
         shutil.rmtree(folder)
         folder.mkdir()
         file.write_bytes(data := damaged(whole, rng))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 
 import numpy as np
 import pytest
@@ -124,7 +125,7 @@ def exactly(flat):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@settings(max_examples=100)
+@settings(max_examples=100 if os.environ.get("CI") else 30)
 @given(
     num_envs=st.integers(1, 4),
     terms=st.booleans(),

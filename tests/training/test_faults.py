@@ -57,7 +57,7 @@ def unbroken(tmp_path_factory):
         [("mid.ckpt", 12)],
         [("renaming.ckpt", 18)],
         [("mid.csv", 2)],
-    ][: None if IN_CI else 2],
+    ][: None if IN_CI else 1],
     ids=str,
 )
 def test_a_killed_and_resumed_run_leaves_the_same_logs(tmp_path, unbroken, kills):
@@ -129,7 +129,7 @@ def test_a_failing_disk_harms_nothing_earlier(folder, fault, column):
 
 def test_a_run_that_is_stopped_at_any_moment_leaves_the_logs_of_an_unbroken_one(tmp_path):
     need_installed("tensorboard")
-    wanted = 300 if IN_CI else 40
+    wanted = 300 if IN_CI else 20
     stops = json.loads(run(*STOPPED_JOB, "runs", tmp_path, wanted))
     assert sorted(stops) == ["SIGINT", "SIGKILL", "SIGTERM"]
 

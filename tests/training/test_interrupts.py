@@ -78,7 +78,7 @@ def ctrl_c():
 
 def moments(stride):
     """An even spread of moments. In CI it is all of them, except in the longest calls."""
-    return itertools.count(0, 1 + stride // 10 if IN_CI else stride)
+    return itertools.count(0, 1 + stride // 10 if IN_CI else 3 * stride + 2)
 
 
 @pytest.mark.parametrize(("case", "stride"), [("log", 5), ("write", 2), ("resumed", 29)])

@@ -1,9 +1,12 @@
 """What a real process reports about itself."""
 
+import os
 import sys
+import types
 
 import pytest
 
+import rlmetrics as rlm
 from tests.support import free_port, need_installed, run, run_together
 
 AFTER_EXEC = """
@@ -39,6 +42,14 @@ def test_the_peak_memory_is_not_that_of_the_launcher():
     assert 1e7 < int(run(sys.executable, "-c", AFTER_EXEC)) < 2e8
 
 
+def test_a_forgotten_communicator_warns_if_jax_counts_several_processes(monkeypatch):
+    module = types.SimpleNamespace(global_state=types.SimpleNamespace(num_processes=2))
+    monkeypatch.setitem(sys.modules, "jax._src.distributed", module)
+    with pytest.warns(UserWarning, match="JAX has 2 processes"):
+        rlm.Logger(rlm.Metrics(), [])
+
+
+@pytest.mark.skipif(not os.environ.get("CI"), reason="the long form of the test above runs in CI")
 def test_a_forgotten_communicator_warns_among_jax_processes():
     need_installed("jax")
     command = sys.executable, "-c", AMONG_JAX_PROCESSES, free_port()

@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
@@ -45,6 +45,7 @@ def logger_of(*sinks):
 steps = st.lists(st.integers(0, 4), max_size=4)
 
 
+@settings(max_examples=settings().max_examples // (1 if os.environ.get("CI") else 3))
 @given(steps, steps, steps, st.booleans())
 def test_a_resumed_log_has_the_saved_rows_and_then_the_held_ones(
     tmp_path_factory, written, held, abandoned, twice
