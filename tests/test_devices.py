@@ -8,7 +8,6 @@ import copy
 import functools
 import gc
 import pickle
-import threading
 import weakref
 from unittest import mock
 
@@ -73,16 +72,21 @@ class Jax:
     """
 
     def __init__(self):
-        self.jax, self.gate = need("jax"), threading.Event()
+        self.jax = need("jax")
         self.after = self.jax.jit(lambda zero, value: value + zero.astype(value.dtype))
         self.spoil = self.jax.jit(lambda array: array * 0, donate_argnums=0)
         self.zero = self.jax.numpy.zeros(())
 
-        def stall(matrix):
-            product = matrix @ matrix  # Work that is too small would run in the calling thread.
-            wait = lambda zero: (self.gate.wait(8), zero)[1]  # noqa: E731
-            return self.jax.pure_callback(wait, self.zero, product[0, 0])
+        def stall(gate):
+            """Spin until the host opens the gate, or for some seconds."""
+            closed = lambda turn: (gate[turn % len(gate)] == 0) & (turn < 2**31 - 9)  # noqa: E731
+            turns = self.jax.lax.while_loop(closed, lambda turn: turn + 1, 0)
+            square = (gate * (turns < 0)).reshape(32, 32).astype(np.float32)
+            return (square @ square).sum()  # What seems cheap would run in the calling thread.
 
+        # JAX shares the memory of an array that starts at a multiple of 64 bytes.
+        memory = np.zeros(1024 + 16, np.int32)
+        self.gate = memory[-memory.ctypes.data % 64 // 4 :][:1024]
         self.stall = self.jax.jit(stall)
 
     def as_if_busy(self):
@@ -93,13 +97,13 @@ class Jax:
 
     @contextlib.contextmanager
     def busy(self):
-        self.gate.clear()
-        self.zero = self.stall(np.zeros((200, 200), np.float32))
+        self.gate[:] = 0
+        self.zero = self.stall(self.jax.device_put(self.gate))
         try:
             yield
             assert not self.zero.is_ready(), "something waited for the device"
         finally:
-            self.gate.set()
+            self.gate[:] = 1
             self.zero.block_until_ready()
 
     @contextlib.contextmanager
