@@ -2,17 +2,17 @@
 
 import pytest
 
-from tests.benchmarks.harness import Race, run_race
-from tests.support import assert_same, need, need_installed
+from tests.benchmarks.harness import Race, check_race, run_race
+from tests.support import need, need_installed
 
 
 def test_every_peer_gives_the_same_answer():
-    for package in ("ray", "stable_baselines3", "torchmetrics", "elements", "bottleneck"):
+    for package in ("jax", "ray", "stable_baselines3", "torchmetrics", "elements", "bottleneck"):
         need_installed(package)
     races = need("tests.benchmarks.races")
     for group in races.GROUPS.values():
         for race in group():
-            assert_same(race.ours(), race.theirs(), race.tolerance, race.work)
+            check_race(race)
 
 
 def test_a_race_with_different_answers_is_not_timed():

@@ -63,7 +63,7 @@ def test_other_keys_cost_a_call_nothing():
         (rlm.Mean(), lambda: np.ones((4000, 5000), np.uint8).T, np.ones((5000, 1)), 1),
         (rlm.Mean(axis=0), lambda: np.ones((2_000_000, 10), np.uint8), 2, np.ones(10)),
     ],
-    ids=repr,
+    ids=["window of bytes", "window of floats", "weight", "strided", "rows"],
 )
 def test_a_20_mb_array_needs_a_few_blocks_beyond_what_is_kept(reducer, array, weight, wanted):
     metrics, tree = rlm.Metrics({"x": reducer}), {"x": array()}

@@ -90,7 +90,7 @@ class Jax:
         self.stall = self.jax.jit(stall)
 
     def as_if_busy(self):
-        return mock.patch.object(need("rlmetrics._base.jax_arrays"), "is_away", lambda _: True)
+        return mock.patch.multiple(need("rlmetrics._base.jax_arrays"), is_away=lambda _: True)
 
     def put(self, value):
         return self.after(self.zero, np.asarray(value))

@@ -26,7 +26,7 @@ RULES = {
     "own": Count(0),
     "array": rlm.Window(2),
 }
-MIXED = {"ever": 1, "a": {"loss": NAN}, "views": 2, "own": 1, "array": np.ones(600), "text": "x"}
+MIXED = {"ever": 1, "a": {"loss": NAN}, "views": 2, "own": 1, "array": np.ones(3000), "text": "x"}
 
 
 def busy(comm=None):

@@ -30,7 +30,7 @@ TYPES = [
     lambda n: np.full(3, n),
 ]
 ODDITIES = [NAN, INF, None, "text", 1j, [1.0, 2.0], np.ones(0), np.array(1j), {}, {"a": 1.0}, 2]
-ODDITIES += [2**53 + 1, 2**70, np.True_, np.arange(600), 1e-10]
+ODDITIES += [2**53 + 1, 2**70, np.True_, np.arange(600), np.arange(3000), 1e-10]
 LAYOUTS = [
     ["a", "b"],
     ["b", "c", "a"],

@@ -1,15 +1,15 @@
 """The `Framework` of JAX's arrays. This module is imported when the first one is seen."""
 
 import functools
-import sys
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from rlmetrics._base.checks import import_optional
 from rlmetrics._base.frameworks import Region, Sharding
 
-jax: Any = sys.modules["jax"]
+jax: Any = import_optional("jax", extra="jax")
 
 _FAN = 16  # How many arrays are stacked at a time before a transfer.
 _LARGE = 1 << 14  # An array with more elements is worth a transfer of its own.

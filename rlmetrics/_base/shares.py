@@ -6,9 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_array, check_ragged, join, paste, sharding_of
+from rlmetrics._base.arrays import (
+    NUMBER_TYPES,
+    Array,
+    as_array,
+    check_ragged,
+    join,
+    paste,
+    sharding_of,
+)
 from rlmetrics._base.frameworks import Region, Sharding, framework_of, is_away
 from rlmetrics.comm.protocol import Communicator
+
+_AT_HAND = NUMBER_TYPES | {np.ndarray, str, type(None)}
 
 
 class Share(NamedTuple):
@@ -55,6 +65,8 @@ def _overlap(one: Region, other: Region) -> int:
 def any_away(values: Sequence[Any], depth: int = 0) -> bool:
     """Whether any value is an array that is away, or a list with one."""
     kinds = set(map(type, values))
+    if kinds <= _AT_HAND:
+        return False
     if any(map(framework_of, kinds)) and any(map(is_away, values)):
         return True
     lists = (v for v in values if type(v) in (list, tuple)) if kinds & {list, tuple} else ()

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from rlmetrics._base.checks import import_optional
 from rlmetrics._base.frameworks import Region, Sharding
 
-torch: Any = sys.modules["torch"]
+torch: Any = import_optional("torch", extra="torch")
 
 _is_cpu = operator.attrgetter("is_cpu")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})

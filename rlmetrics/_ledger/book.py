@@ -22,7 +22,7 @@ from rlmetrics.trees import leaves as leaves_of
 
 T = TypeVar("T")
 
-_BLOCK = 1 << 17  # The load of a tape at which it is folded.
+_BLOCK = 1 << 18  # The load of a tape at which it is folded.
 _LOAD_PER_KEY = 256  # With many keys, a longer block keeps the cost for each key small.
 _MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 1024, 64 << 20
 _MOST_FAULTS = 8
@@ -86,6 +86,8 @@ class Book:
 
     def _add_plainly(self, tree: Any, weight: Any, step: int) -> None:
         leaves, row = self._walk(tree, weight)
+        if type(weight) is Share and not weight.shape and not all(x.built_in for x in leaves):
+            return self._add_plainly(tree, weight_of(fetch([Waiting([], {}, weight)])[0]), step)
         for tape in (not getattr(weight, "shape", ()), False):
             codes, read, rest = layouts.learn(leaves, row, tape)
             with contextlib.suppress(*layouts.MISFITS):  # Such as an integer beyond int64.
@@ -98,7 +100,7 @@ class Book:
     ) -> None:
         ledger, waits = self.ledger, False
         call = Call(ledger, self.standing)
-        if type(weight) is Share or any_away([row[at] for at, _ in rest]):
+        if type(weight) is Share or any_away(row):
             waiting = describe_call(rest, row, weight, self._comm)
             # A user's reducer runs now, so that the call with the bad value is the one that raises.
             waits = must_wait(waiting) and all(leaf.built_in for _, leaf in rest)
@@ -111,7 +113,7 @@ class Book:
             entry: Any = codes, numbers, None, step, waiting, len(numbers) + load
             self._make_room()
         else:
-            entry = call.entry(codes, numbers, row, rest, weight, step, self.known)
+            entry = call.entry(codes, numbers, row, rest, weight, step)
         ledger.partials |= call.partials
         ledger.shapes |= call.shapes
         ledger.waiting += waits

@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_array, check_row_shapes, snapshot, widen
+from rlmetrics._base.arrays import NUMBER_TYPES, Array, as_array, check_row_shapes, snapshot
 from rlmetrics._base.checks import in_context
 from rlmetrics._base.shares import Share
 from rlmetrics._ledger.batches import Weight, summarise
 from rlmetrics._ledger.keys import NOTHING, NUMBER, TEXT, Key, Known, Leaf
 from rlmetrics._ledger.layouts import Rest
 from rlmetrics._ledger.ledger import Ledger, merged
-from rlmetrics._ledger.tape import CALL, PARTS, STRIDE, Entry, Part, pack_code
+from rlmetrics._ledger.tape import BLANK, CALL, PARTS, STRIDE, Entry, Part, pack_code
 from rlmetrics._ledger.waiting import Waiting, fetch, unpack, weight_of
 from rlmetrics.reducers.base import THIS_WORKER, Form
 from rlmetrics.reducers.recent import Newest
 
-_SMALL_ARRAY = 512  # Up to this size, its share of a fold costs less than numpy calls of its own.
+_SMALL_ARRAY = 2048  # Up to this size, its share of a fold costs less than numpy calls of its own.
 _PART = 128  # The load of a part, beside that of the values that it keeps.
 
 
@@ -31,35 +31,23 @@ class Call:
         self._load = 0
 
     def entry(
-        self,
-        codes: bytes,
-        numbers: bytes,
-        row: Any,
-        rest: Rest,
-        weight: Any,
-        step: int,
-        known: Known,
+        self, codes: bytes, numbers: bytes, row: Any, rest: Rest, weight: Any, step: int
     ) -> Entry:
-        """Add the `rest` of the leaves to the plain `numbers`. A small array's join those."""
-        one_weight, parts = weight is None or type(weight) is float, {}
-        all_codes, all_numbers = bytearray(codes), [numbers]
+        """Give the `rest` of the leaves, beside the plain `numbers`, their parts."""
+        one_weight, parts = weight is None or type(weight) is float, dict[int, Part]()
         for at, leaf in rest:
             value, own = row[at], weight
-            if leaf.address[1] == TEXT and one_weight and weight == 0:  # It was on a device.
-                leaf = known.leaf((leaf.address[0], NOTHING), "in this call")
-                all_codes[8 * at : 8 * at + 8] = pack_code(leaf.number, 0)
-            elif type(value) is Share:
+            if type(value) is Share:
                 spread = any(key.traits.form is not Form.RAW for key in leaf.keys.values())
                 value, own = unpack(value, weight, spread)
             if leaf.taped and one_weight and own is weight:
-                value = as_array(repr(leaf.name), value)
-                if value.size <= _SMALL_ARRAY and (wide := widen(value)).dtype.kind != "O":
-                    size = wide.size if wide.dtype.kind == "f" else -wide.size
-                    all_codes += pack_code(leaf.number, size) * wide.size
-                    all_numbers.append(wide.tobytes())
+                if type(value) is not np.ndarray or value.dtype.type not in NUMBER_TYPES:
+                    value = as_array(repr(leaf.name), value)
+                if value.size <= _SMALL_ARRAY:
+                    parts[at] = value.flatten()
+                    self._load += 8 * value.size
                     continue
             parts[at] = self._part(leaf, value, own, step)
-        codes, numbers = bytes(all_codes), b"".join(all_numbers)
         load = self._load + len(numbers) + _PART * len(parts) + CALL
         return codes, numbers, weight if one_weight else None, step, parts, load
 
@@ -120,9 +108,22 @@ def read_waiting(tape: list[Any], known: Known) -> tuple[list[Any], dict[str, st
             if type(call) is Waiting:
                 call = fetched.get(id(call)) or fetch([call])[0]
                 weight, fresh = weight_of(call), Call(Ledger(), Ledger())
-                entry = [*fresh.entry(codes, numbers, call.values, call.rest, weight, step, known)]
+                codes, rest = (
+                    _without_text(codes, call.rest, known) if weight == 0 else (codes, call.rest)
+                )
+                entry = [*fresh.entry(codes, numbers, call.values, rest, weight, step)]
             read += entry
         except Exception as error:
             names = [known.by_index[index].name for index in np.frombuffer(codes, "<i4")[::2]]
             faults[", ".join(map(repr, names))] = str(error)
     return read, faults
+
+
+def _without_text(codes: bytes, rest: Rest, known: Known) -> tuple[bytes, Rest]:
+    """A weight on a device has proved to be 0, which makes each string of its call a None."""
+    edited, rest = bytearray(codes), rest.copy()
+    for index, (at, leaf) in enumerate(rest):
+        if leaf.address[1] == TEXT:
+            rest[index] = at, (leaf := known.leaf((leaf.address[0], NOTHING), "in this call"))
+            edited[8 * at : 8 * at + 8] = pack_code(leaf.number, BLANK)
+    return bytes(edited), rest

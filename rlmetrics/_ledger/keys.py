@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rlmetrics._ledger.rules import Rules, View
-from rlmetrics._ledger.tape import pack_code
+from rlmetrics._ledger.tape import FLOAT, pack_code
 from rlmetrics.reducers.base import Form, Reducer, Traits
 from rlmetrics.reducers.basic import Mean
 from rlmetrics.reducers.recent import Last
@@ -130,6 +130,6 @@ class Known:
         self.by_index += [leaf]
         self.by_address[address] = leaf
         if taped and path == (leaf.name,):
-            self.float_codes[leaf.name] = pack_code(index, 1)
+            self.float_codes[leaf.name] = pack_code(index, FLOAT)
             self.latest[leaf.name] = None, None, None, None
         return leaf

@@ -13,7 +13,7 @@ from typing import Any
 from rlmetrics._base.arrays import NUMBER_TYPES, WHOLE_TYPES
 from rlmetrics._base.frameworks import framework_of
 from rlmetrics._ledger.keys import Known, Leaf
-from rlmetrics._ledger.tape import pack_code, packer
+from rlmetrics._ledger.tape import BLANK, FLOAT, WHOLE, pack_code, packer
 
 Reader = Callable[[Iterable[Any]], Any]
 Rest = list[tuple[int, Leaf]]  # The leaves that are no plain numbers, each with its place.
@@ -84,8 +84,10 @@ def learn(leaves: list[Leaf], row: Sequence[Any], tape: bool = True) -> Layout:
                 codes, read, rest = learn(leaves, converted)
                 return codes, lambda values: read(convert(values)), rest
     plain = [tape and x.taped and kind in NUMBER_TYPES for x, kind in zip(leaves, types)]
-    sizes = [is_plain * (-1 if kind in WHOLE_TYPES else 1) for is_plain, kind in zip(plain, types)]
-    codes = b"".join([pack_code(leaf.number, size) for leaf, size in zip(leaves, sizes)])
+    sorts = [
+        (WHOLE if kind in WHOLE_TYPES else FLOAT) if p else BLANK for p, kind in zip(plain, types)
+    ]
+    codes = b"".join([pack_code(leaf.number, sort) for leaf, sort in zip(leaves, sorts)])
     rest = [(at, leaf) for at, leaf in enumerate(leaves) if not plain[at]]
     pack = packer([kind if is_plain else float for is_plain, kind in zip(plain, types)])
     if not rest and types.count(float) == len(types):

@@ -1,9 +1,8 @@
 """The form in which calls wait to be folded into a ledger.
 
-A tape is one list, with the six items of an `Entry` for each call. A number is 8 bytes, a float64
-or an int64. Its code is 8 more: the index of its leaf, and the size of the array that it came in,
-which is negative for an integer. A code of size 0 holds the place of a leaf that has no number
-there, and `parts` has what such leaves gave instead.
+A tape is one list, with the six items of an `Entry` for each call. Each leaf of a call has 8 bytes
+of numbers and a code of 8 more: the leaf's index, and whether the number is a float64, an int64 or
+blank. A leaf whose number is blank has a part instead.
 """
 
 import struct
@@ -12,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import NUMBER_TYPES, WHOLE_TYPES
+from rlmetrics._base.arrays import NUMBER_TYPES, WHOLE_TYPES, Array
 
-# A partial for some of a leaf's slots, and how many NaN it had.
-Part = tuple[dict[str, Any], int]
+# A flat copy of a small array; or a partial for some of a leaf's slots, and a count of NaN.
+Part = Array | tuple[dict[str, Any], int]
 
-# The codes, the numbers, the weight, the step, the parts by their places among the numbers, and
-# the entry's load.
+# The codes, the numbers, the weight, the step, the parts by their places, and the load.
 Entry = tuple[bytes, bytes, float | None, int, Any, int]
 STRIDE = 6
-PARTS, LOAD = 4, 5
-CALL = 24  # The load of an entry, beside that of its numbers.
+CODES, NUMBERS, WEIGHT, STEP, PARTS, LOAD = range(STRIDE)
 
+CALL = 24  # The load of an entry beside its numbers. A load is about a count of bytes.
+
+FLOAT, BLANK, WHOLE = 1, 0, -1
 pack_code = struct.Struct("<ii").pack
 
-_FORMATS = {kind: "q" if kind in WHOLE_TYPES else "d" for kind in NUMBER_TYPES}
-_FORMATS[np.bool_] = "?7x"
+_FORMATS = {kind: "q" if kind in WHOLE_TYPES else "d" for kind in NUMBER_TYPES} | {np.bool_: "?7x"}
 
 
 def packer(types: Iterable[type]) -> Callable[..., bytes]:

@@ -129,6 +129,8 @@ def weight_of(call: Waiting) -> Share | float | None:
 
 def unpack(share: Share, weight: Share | float | None, spread: bool) -> tuple[Any, Weight]:
     """A leaf's values on this rank, and a weight for those alone."""
+    if not isinstance(weight, Share) and [at for at, _ in share.pieces] == [share.whole()]:
+        return share.pieces[0][1], weight
     values, own = share.gathered()
     if isinstance(weight, Share):
         if not (spread and share.pieces):

@@ -16,6 +16,7 @@ class Race(NamedTuple):
     theirs: Callable[[], object]
     tolerance: float = 1e-9
     target: str = ""
+    prepare: Callable[[], object] = list  # Runs before each side, and is not timed.
 
 
 class Outcome(NamedTuple):
@@ -28,14 +29,15 @@ class Outcome(NamedTuple):
         return self.theirs / self.ours
 
 
-def timed(function):
+def timed(function, prepare):
+    prepare()
     gc.collect()
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
 
 
-def median_times(functions, rounds):
+def median_times(functions, rounds, prepare=list):
     """Each function's time, as the first one's median times its median ratio to the first.
 
     A ratio within one round holds even while the speed of the machine drifts between rounds.
@@ -43,16 +45,21 @@ def median_times(functions, rounds):
     # Otherwise a full collection walks all of torch and Ray, at the cost of whoever triggers it.
     gc.collect()
     gc.freeze()
-    times = [[timed(function) for function in functions] for _ in range(rounds)]
+    times = [[timed(function, prepare) for function in functions] for _ in range(rounds)]
     gc.unfreeze()
     first = statistics.median(row[0] for row in times)
     ratios = zip(*([seconds / row[0] for seconds in row] for row in times))
     return [first * statistics.median(column) for column in ratios]
 
 
+def check_race(race):
+    race.prepare()
+    assert_same(race.ours(), race.theirs(), race.tolerance, race.work, floor=race.tolerance)
+
+
 def run_race(race, rounds):
-    assert_same(race.ours(), race.theirs(), race.tolerance, race.work)
-    return Outcome(race, *median_times([race.ours, race.theirs], rounds))
+    check_race(race)
+    return Outcome(race, *median_times([race.ours, race.theirs], rounds, race.prepare))
 
 
 def print_row(*cells):

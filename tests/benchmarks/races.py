@@ -15,6 +15,7 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from stable_baselines3.common import logger as sb3_logger
 
 import rlmetrics as rlm
+from tests.benchmarks.devices import devices
 from tests.benchmarks.harness import Race
 from tests.benchmarks.training import training
 
@@ -54,7 +55,7 @@ def nested_race():
         return {k: v for group in add_all(nested, weight=32).values() for k, v in group.items()}
 
     work = "the same in 4 sub-dicts, with a weight"
-    return Race(work, f"{SB3}, flat", ours, lambda: record_all(flat), target="1.5 / 3")
+    return Race(work, f"{SB3}, flat", ours, lambda: record_all(flat), target="1.7 / 3")
 
 
 def tensor_race():
@@ -193,7 +194,8 @@ def off_the_fast_path():
         lambda: add_all(with_array),
         lambda: record_all({**tree, "array": tree["array"].mean()} for tree in with_array),
     )
-    yield beside_sb3("one key for each call", [{k: v} for t in flat[:2000] for k, v in t.items()])
+    singles = [{key: value} for tree in flat[:2000] for key, value in tree.items()]
+    yield beside_sb3("one key for each call", singles, target="0.4 / 1")
 
     def with_steps():
         metrics = rlm.Metrics()
@@ -214,10 +216,16 @@ def off_the_fast_path():
             results.append(metrics.reduce())
         return results
 
-    yield Race("a reduce every 10 adds", SB3, reducing_often, lambda: list(map(record_all, tens)))
+    yield Race(
+        "a reduce every 10 adds",
+        SB3,
+        reducing_often,
+        lambda: list(map(record_all, tens)),
+        target="1 / 2.5",
+    )
     # RLlib pools every worker's whole window, so a window of all values is the like-for-like one.
     work, window = "merge a Window of 10 keys from 256 workers of 100 values", rlm.Window(25_600)
-    yield merge_race(work, 10, 100, window, {"reduce": "mean", "window": 100})
+    yield merge_race(work, 10, 100, window, {"reduce": "mean", "window": 100}, target="0.7 / 2")
     yield merge_race(
         "merge Quantiles of 10 keys from 256 workers of 100 values",
         *(10, 100, rlm.Quantiles(0.5, 0.99), {"reduce": "percentiles", "percentiles": [50, 99]}),
@@ -230,5 +238,6 @@ GROUPS = {
     "headline": headline,
     "peers": other_peers,
     "slow-paths": off_the_fast_path,
+    "devices": devices,
     "training": training,
 }
