@@ -5,7 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, SupportsInt, TypeVar
+from typing import Any, SupportsInt, TypeVar
 
 from rlmetrics._base import codec, states
 from rlmetrics._base.arrays import Values
@@ -16,37 +16,15 @@ from rlmetrics._ledger.book import Book
 from rlmetrics._ledger.feed import Box, Feed, Finish
 from rlmetrics._ledger.ledger import Ledger
 from rlmetrics._ledger.partial import Partial, check_same_rules, freeze
-from rlmetrics._ledger.pooling import Pool
+from rlmetrics._ledger.pooling import History, Offer, Pool
 from rlmetrics._ledger.rules import Rule, Rules, label_of
 from rlmetrics._ledger.saving import load_ledger, save_ledger
 from rlmetrics._ledger.timer import Timer
-from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, LocalComm, check_travels, resolve
 from rlmetrics.reducers.base import THIS_WORKER
 from rlmetrics.trees import Tree, plain_key
 
 T = TypeVar("T")
-
-_REBUILT = [
-    "_rules",
-    "_identity",
-    "_pool",
-    "_outer_lock",
-    "_lock",
-    "_since",
-    "_book",
-    "_history",
-    "_skipped_nans",
-    "_taken",
-]
-
-
-class _History(NamedTuple):
-    """What the ranks compare, to know that they have been through the same."""
-
-    rounds: int = 0  # Reductions so far.
-    loaded: str | None = None  # The digest of a state that was loaded since the last.
-    in_doubt: bool = False  # A reduce has failed here since, and may have ended on other ranks.
 
 
 class Metrics:
@@ -80,10 +58,10 @@ class Metrics:
 
     def reset(self) -> None:
         """Forget everything. If a key stands across intervals, every rank must reset."""
-        self._replace(Book(self._rules, self._comm), 0.0, _History(), {})
+        self._replace(Book(self._rules, self._comm), 0.0, History(), {})
 
-    def _replace(self, book: Book, seconds: float, history: _History, nans: dict[str, int]) -> None:
-        with self._outer_lock.unheld(), self._lock.unheld():
+    def _replace(self, book: Book, seconds: float, history: History, nans: dict[str, int]) -> None:
+        with self._outer(), self._lock:
             self._since = self._clock() - seconds
             self._book, self._history, self._skipped_nans = book, history, nans
             # The ledger that a reduce is sending, and when its interval began.
@@ -136,77 +114,49 @@ class Metrics:
         With `local=True` it does not communicate, and gives what all ranks have shared so far
         together with this rank's new values.
         """
-        with self._outer_lock.unheld():
-            with self._lock.unheld():
-                ledger, seconds = self._ledger().copy(), self._clock() - self._since
-            ledger.faults = {}  # They stay for the next reduce.
+        with self._outer():
+            with self._lock:
+                offer = self._offer(self._clock())
+                offer = offer._replace(ledger=offer.ledger.copy())
+            offer.ledger.faults = {}  # They stay for the next reduce.
             comm = LocalComm() if local else self._comm
-            return self._settle(comm, "Metrics.peek", ledger, seconds, self._history, _no_note)[0]
+            return self._pool.settle(comm, "Metrics.peek", offer, _no_note).results
 
     def _feed(self) -> Feed:
-        locks = self._outer_lock, self._lock
-        return Feed(
-            self._comm,
-            self._has_comm,
-            self._clock,
-            self._reduce,
-            lambda: [*map(Lock.unheld, locks)],
-        )
+        return Feed(self._comm, self._has_comm, self._clock, self._reduce, self._outer)
 
     def _reduce(self, call: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
-        with self._outer_lock.unheld():
+        with self._outer():
             try:
-                with self._lock.unheld():
-                    taken, now, fresh = self._ledger(), self._clock(), Ledger()
-                    since, history = self._since, self._history
-                    self._history = _History(history.rounds, history.loaded, True)
-                    self._taken, self._book.ledger, self._since = (taken, since), fresh, now
-                results, total, standing, rounds, notes = self._settle(
-                    self._comm, call, taken, now - since, history, note
+                with self._lock:
+                    now, fresh = self._clock(), Ledger()
+                    offer = self._offer(now)
+                    self._history = History(offer.history.rounds, offer.history.loaded, True)
+                    self._taken = offer.ledger, self._since
+                    self._book.ledger, self._since = fresh, now
+                results, total, standing, rounds, notes = self._pool.settle(
+                    self._comm, call, offer, note
                 )
-                outcome, history = finish(results, total.nans, notes), _History(rounds + 1)
-                with self._lock.unheld():
-                    self._book.prepare_for(standing, len(total.keys) + len(standing.keys))
+                outcome, history = finish(results, total.nans, notes), History(rounds + 1)
+                with self._lock:
+                    self._book.prepare_for(standing, total)
                     self._book.standing, self._history, self._taken = standing, history, None
                     self._skipped_nans, box.value = total.nans, outcome
             except BaseException:
-                with self._lock.unheld():
+                with self._lock:
                     self._put_back()
                 raise
 
-    def _settle(
-        self,
-        comm: Communicator,
-        call: str,
-        ledger: Ledger,
-        seconds: float,
-        history: _History,
-        note: Callable[[], Any],
-    ) -> tuple[dict[Any, Any], Ledger, Ledger, int, list[Any]]:
-        """The results, all ranks' ledger, the next standing one, the rounds so far, the notes."""
-        standing, worker, seconds = self._book.standing, self._worker(), float(seconds)
-        if type(comm) is LocalComm:
-            ledger.raise_faults([ledger.faults])
-            total, rounds, notes = self._pool.gather(standing, ledger), history.rounds, [note()]
-            seconds = total.seconds(seconds, worker)
-        else:
+    def _outer(self) -> Lock:
+        """The outer lock, unless this thread has either: another might be waiting for that one."""
+        self._lock.unheld()
+        return self._outer_lock.unheld()
 
-            def prepare() -> tuple[Any, ...]:
-                partial = freeze(ledger, self._rules.labels, worker, seconds)
-                return partial, tuple(history), bool(standing.keys), ledger.faults, note()
-
-            partials, histories, stands, faults, all_notes = zip(*exchange(comm, call, prepare))
-            ledger.raise_faults(faults)
-            rounds = _check_histories([_History(*each) for each in histories], stands)
-            total, notes = self._pool.gather(standing, partials), list(all_notes)
-            seconds = total.seconds()
-        results, standing = standing.settle(total, seconds)
-        return results, total, standing, rounds, notes
-
-    def _ledger(self) -> Ledger:
-        """This interval's values. The caller has both locks, so no reduce is under way."""
+    def _offer(self, now: float) -> Offer:
+        """This rank's values. The caller has both locks, so no reduce is under way."""
         self._put_back()
-        return self._book.fold()
+        book, seconds = self._book, float(now - self._since)
+        return Offer(book.fold(), book.standing, self._worker(), seconds, self._history)
 
     def _put_back(self) -> None:
         """Undo the start of a reduce that did not end, keeping what other threads have added."""
@@ -223,15 +173,13 @@ class Metrics:
 
     def drain(self) -> Partial:
         """Take this interval's values out, as a picklable partial for another's `merge`."""
-        with self._outer_lock.unheld(), self._lock.unheld():
-            ledger, now = self._ledger(), self._clock()
+        with self._outer(), self._lock:
+            now = self._clock()
+            ledger, standing, worker, seconds, history = self._offer(now)
             ledger.raise_faults([ledger.faults])
-            partial = freeze(ledger, self._rules.labels, self._worker(), float(now - self._since))
-            fresh, history = Ledger(), self._history._replace(in_doubt=False)
-            self._book.prepare_for(
-                self._book.standing, len(ledger.keys) + len(self._book.standing.keys)
-            )
-            self._book.ledger, self._since, self._history = fresh, now, history
+            partial = freeze(ledger, self._rules.labels, worker, seconds)
+            self._book.prepare_for(standing, ledger)
+            self._book.ledger, self._since, self._history = Ledger(), now, History(*history[:2])
         return partial
 
     def merge(self, *partials: Partial) -> None:
@@ -249,7 +197,8 @@ class Metrics:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in JSON types only. Right after `reduce`, any rank's serves all."""
-        return states.seal("Metrics", self._comm, **self._save(codec.encode)[0])
+        parts, _ = self._save(codec.encode)
+        return states.seal("Metrics", self._comm, **parts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a saved state. Every rank must load one from the same moment.
@@ -261,25 +210,20 @@ class Metrics:
         if not states.owns(state, self._comm):
             book.ledger = Ledger()
         states.warn_if_inexact(state, self._comm, "reduce or log")
-        history = _History(shared["rounds"], states.digest(shared))
+        history = History(shared["rounds"], states.digest(shared))
         self._replace(book, state["extra"]["seconds"], history, dict(shared["skipped_nans"]))
 
-    def _save(self, encode: Callable[[Any], Any]) -> tuple[dict[str, Any], _History, Any]:
-        with self._outer_lock.unheld(), self._lock.unheld():
-            ledger = self._ledger()
-            shared = {
-                "keys": save_ledger(self._book.standing, encode),
-                "rounds": self._history.rounds,
-                "skipped_nans": dict(self._skipped_nans),
+    def _save(self, encode: Callable[[Any], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parts of a state, and what only a copy takes along."""
+        with self._outer(), self._lock:
+            ledger, standing, _, seconds, history = self._offer(self._clock())
+            shared = {"keys": save_ledger(standing, encode), "rounds": history.rounds}
+            parts = {
+                "shared": shared | {"skipped_nans": self.skipped_nans},
+                "local": save_ledger(ledger, encode),
+                "extra": {"seconds": seconds, "merged_seconds": ledger.seconds()},
             }
-            seconds = float(self._clock() - self._since)
-            extra = {"seconds": seconds, "merged_seconds": ledger.seconds()}
-            local = save_ledger(ledger, encode)
-            return (
-                {"shared": shared, "local": local, "extra": extra},
-                self._history,
-                {**ledger.faults},
-            )
+            return parts, {"history": tuple(history), "faults": dict(ledger.faults)}
 
     def _load(self, parts: Mapping[str, Any], decode: Callable[[Any], Any], check: bool) -> Book:
         book = Book(self._rules, self._comm)
@@ -295,17 +239,19 @@ class Metrics:
 
     def _copy_state(self) -> dict[str, Any]:
         """In the layout of a state, so that a pickle names no private class."""
-        parts, history, faults = self._save(unnamed)
-        parts |= {"faults": faults}
-        attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return parts | {"history": tuple(history), "rules": self._rules.given, "vars": attributes}
+        (parts, more), rebuilt = (
+            self._save(unnamed),
+            {*vars(Metrics())} - {"_comm", "_has_comm", "_clock"},
+        )
+        attributes = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        return parts | more | {"rules": self._rules.given, "vars": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Metrics.__init__(self, state["rules"])
         vars(self).update(state["vars"])  # The communicator is not asked for its rank.
         book, nans = self._load(state, unnamed, check=False), state["shared"]["skipped_nans"]
         book.ledger.faults = state["faults"]
-        self._replace(book, state["extra"]["seconds"], _History(*state["history"]), nans)
+        self._replace(book, state["extra"]["seconds"], History(*state["history"]), nans)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Metrics":
         memo[id(self._comm)] = self._comm
@@ -325,19 +271,3 @@ class Metrics:
 
 def _no_note() -> None:
     return None
-
-
-def _check_histories(histories: list[_History], stands: tuple[bool, ...]) -> int:
-    """Return the rounds so far, unless the ranks have not been through the same."""
-    rounds = max(history.rounds for history in histories)
-    for rank, history in enumerate(histories):
-        if history.in_doubt and history.rounds < rounds:
-            raise ValueError(
-                f"A reduce failed or was interrupted on rank {rank} but ended on another, so its "
-                "values would count twice. Load a state on every rank, or reset every rank."
-            )
-    tokens = [
-        (each.loaded, each.rounds if any(stands) else None, s) for each, s in zip(histories, stands)
-    ]
-    states.check_same_history("Metrics", tokens)
-    return rounds

@@ -3,6 +3,7 @@ import contextlib
 import copy
 import pickle
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -343,6 +344,35 @@ def test_a_call_from_inside_a_call_raises_and_does_not_hang():
     metrics = rlm.Metrics()
     metrics.add({"x": Interrupting()})
     assert metrics.reduce() == {"x": 1}
+
+
+@pytest.mark.timeout(30)
+def test_nor_does_it_hang_while_another_thread_waits_to_reduce():
+    class Interrupting:
+        def __array__(self, dtype=None, copy=None):
+            other.start()
+            while metrics._outer_lock.acquire(blocking=False):  # Until the other thread has it.
+                metrics._outer_lock.release()
+                time.sleep(0.001)
+            for call in (metrics.state_dict, metrics.reduce, metrics.peek, metrics.drain):
+                with pytest.raises(RuntimeError, match="signal handler"):
+                    call()
+            return np.ones(1)
+
+    metrics, results = rlm.Metrics(), []
+    other = threading.Thread(target=lambda: results.append(metrics.reduce()), daemon=True)
+    metrics.add({"x": Interrupting()})
+    other.join()
+    assert results == [{"x": 1}]
+
+
+def test_keys_keep_their_order_in_a_long_interval():
+    metrics, keys = rlm.Metrics(), [f"k{index}" for index in range(60)]
+    metrics.add(dict.fromkeys(keys[::-1], 1.0))
+    metrics.reduce()
+    for count in range(1, 61):
+        metrics.add(dict.fromkeys(keys[:count], 1.0))
+    assert list(metrics.reduce()) == keys
 
 
 def test_slips_that_would_give_a_wrong_number():

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from rlmetrics._base.shares import Share, any_away, share_of
+from rlmetrics._base.shares import Share, any_away
 from rlmetrics._ledger import layouts
 from rlmetrics._ledger.batches import PLAIN, Weight, check_step, check_weight
 from rlmetrics._ledger.entries import Call, read_waiting
@@ -15,7 +15,15 @@ from rlmetrics._ledger.ledger import Ledger
 from rlmetrics._ledger.partial import Source, thaw
 from rlmetrics._ledger.rules import Rules
 from rlmetrics._ledger.tape import CALL, LOAD, PARTS, STRIDE
-from rlmetrics._ledger.waiting import Waiting, describe_call, fetch, hold, must_wait, weight_of
+from rlmetrics._ledger.waiting import (
+    Waiting,
+    describe_call,
+    fetch,
+    hold,
+    must_wait,
+    read_weight,
+    weight_of,
+)
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.reducers.base import NO_STEP, RETURNED
 from rlmetrics.trees import leaves as leaves_of
@@ -48,9 +56,7 @@ class Book:
         elif type(step) is not int or not NO_STEP < step < 1 << 63:
             step = check_step(step)
         if weight is not None:
-            weight = (
-                self._read_weight(weight) if type(weight) not in PLAIN else check_weight(weight)
-            )
+            weight = check_weight(weight) if type(weight) in PLAIN else read_weight(weight)
             if type(weight) is not float or not weight:
                 return self._add_plainly(tree, weight, step)
         if type(tree) is not dict:
@@ -76,18 +82,8 @@ class Book:
         ledger.load += load
         ledger.tape += codes, numbers, weight, step, None, load
 
-    def _read_weight(self, weight: Any) -> Weight | Share:
-        """A weight that is on a device, or sharded, is checked once it is read."""
-        if any_away([weight]):
-            share = share_of("weight", weight, None)
-            if must_wait(Waiting([], {}, share)) or not share.covers(share.whole()):
-                return share
-        return check_weight(weight)
-
     def _add_plainly(self, tree: Any, weight: Any, step: int) -> None:
         leaves, row = self._walk(tree, weight)
-        if type(weight) is Share and not weight.shape and not all(x.built_in for x in leaves):
-            return self._add_plainly(tree, weight_of(fetch([Waiting([], {}, weight)])[0]), step)
         for tape in (not getattr(weight, "shape", ()), False):
             codes, read, rest = layouts.learn(leaves, row, tape)
             with contextlib.suppress(*layouts.MISFITS):  # Such as an integer beyond int64.
@@ -99,7 +95,7 @@ class Book:
         self, codes: bytes, numbers: bytes, row: Any, rest: Any, weight: Any, step: int
     ) -> None:
         ledger, waits = self.ledger, False
-        call = Call(ledger, self.standing)
+        call = Call(ledger, self.standing, self.known)
         if type(weight) is Share or any_away(row):
             waiting = describe_call(rest, row, weight, self._comm)
             # A user's reducer runs now, so that the call with the bad value is the one that raises.
@@ -215,8 +211,9 @@ class Book:
         }
         return book, refusals
 
-    def prepare_for(self, standing: Ledger, in_use: int) -> None:
+    def prepare_for(self, standing: Ledger, ended: Ledger) -> None:
         """Learn the keys that are about to stand, and keep what is known within bounds."""
+        in_use = len(standing.keys) + len(ended.keys)
         too_many = len(self.known.by_index) > 2 * in_use + _SPARE_LEAVES
         new = standing.keys.keys() != self.standing.keys.keys()
         if too_many or (new and not self.known.admit(standing.keys.values())):

@@ -24,8 +24,8 @@ _PART = 128  # The load of a part, beside that of the values that it keeps.
 class Call:
     """All that one call changes, worked out in full before `ledger` takes any of it."""
 
-    def __init__(self, ledger: Ledger, standing: Ledger) -> None:
-        self._ledger, self._standing = ledger, standing
+    def __init__(self, ledger: Ledger, standing: Ledger, known: Known) -> None:
+        self._ledger, self._standing, self._known = ledger, standing, known
         self.partials: dict[str, Any] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._load = 0
@@ -37,7 +37,10 @@ class Call:
         one_weight, parts = weight is None or type(weight) is float, dict[int, Part]()
         for at, leaf in rest:
             value, own = row[at], weight
-            if type(value) is Share:
+            if one_weight and weight == 0 and leaf.address[1] == TEXT:  # It was on a device.
+                leaf = self._known.leaf((leaf.address[0], NOTHING), "in this call")
+                codes = codes[: 8 * at] + pack_code(leaf.number, BLANK) + codes[8 * at + 8 :]
+            elif type(value) is Share:
                 spread = any(key.traits.form is not Form.RAW for key in leaf.keys.values())
                 value, own = unpack(value, weight, spread)
             if leaf.taped and one_weight and own is weight:
@@ -107,23 +110,12 @@ def read_waiting(tape: list[Any], known: Known) -> tuple[list[Any], dict[str, st
         try:
             if type(call) is Waiting:
                 call = fetched.get(id(call)) or fetch([call])[0]
-                weight, fresh = weight_of(call), Call(Ledger(), Ledger())
-                codes, rest = (
-                    _without_text(codes, call.rest, known) if weight == 0 else (codes, call.rest)
-                )
-                entry = [*fresh.entry(codes, numbers, call.values, rest, weight, step)]
+                fresh = Call(Ledger(), Ledger(), known)
+                entry = [
+                    *fresh.entry(codes, numbers, call.values, call.rest, weight_of(call), step)
+                ]
             read += entry
         except Exception as error:
             names = [known.by_index[index].name for index in np.frombuffer(codes, "<i4")[::2]]
             faults[", ".join(map(repr, names))] = str(error)
     return read, faults
-
-
-def _without_text(codes: bytes, rest: Rest, known: Known) -> tuple[bytes, Rest]:
-    """A weight on a device has proved to be 0, which makes each string of its call a None."""
-    edited, rest = bytearray(codes), rest.copy()
-    for index, (at, leaf) in enumerate(rest):
-        if leaf.address[1] == TEXT:
-            rest[index] = at, (leaf := known.leaf((leaf.address[0], NOTHING), "in this call"))
-            edited[8 * at : 8 * at + 8] = pack_code(leaf.number, BLANK)
-    return bytes(edited), rest

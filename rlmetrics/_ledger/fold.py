@@ -13,6 +13,7 @@ from rlmetrics._ledger.ledger import Ledger
 from rlmetrics._ledger.tape import BLANK, CODES, FLOAT, NUMBERS, PARTS, STEP, STRIDE, WEIGHT, WHOLE
 from rlmetrics.reducers.base import merge_all
 
+_GLANCE = 1024
 _NOWHERE = np.empty(0, np.intp)
 
 
@@ -28,10 +29,12 @@ class Plan(NamedTuple):
 
 
 def _plan(codes: bytes, known: Known) -> Plan:
-    indices, sorts = np.frombuffer(codes, "<i4").reshape(-1, 2).T.astype(np.intp)
-    firsts = np.full(indices.max(initial=0) + 1, len(indices))
-    firsts[indices[::-1]] = np.arange(len(indices))[::-1]  # Of several, the last assignment stays.
-    leaves = [known.by_index[at] for at in indices[np.sort(firsts[firsts < len(indices)])].tolist()]
+    indices, sorts = np.frombuffer(codes, "<i4").reshape(-1, 2).T
+    # The first few calls mostly have every leaf, and so give the order of all.
+    order = dict.fromkeys(indices[:_GLANCE].tolist())
+    if len(indices) > _GLANCE and len(order) < np.count_nonzero(np.bincount(indices)):
+        order = dict.fromkeys(indices.tolist())
+    leaves = [known.by_index[index] for index in order]
     blank, keys, means, others = set(indices[sorts == BLANK].tolist()), {}, {}, []
     for leaf in leaves:
         keys.update(leaf.keys)

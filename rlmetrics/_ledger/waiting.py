@@ -9,7 +9,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import as_array, paste, snapshot
 from rlmetrics._base.frameworks import Framework, framework_of, is_away
-from rlmetrics._base.shares import Share, share_of
+from rlmetrics._base.shares import Share, any_away, share_of
 from rlmetrics._ledger.batches import Weight, check_spread, check_weight
 from rlmetrics._ledger.keys import NUMBER, Leaf
 from rlmetrics.comm.protocol import Communicator
@@ -30,6 +30,15 @@ class Waiting(NamedTuple):
     rest: list[tuple[int, Leaf]]
     values: dict[int, Any]  # By place: a `Share`, a string or None.
     weight: Share | float | None
+
+
+def read_weight(weight: Any) -> Weight | Share:
+    """A weight that is on a device, or sharded, is checked once it is read."""
+    if any_away([weight]):
+        share = share_of("weight", weight, None)
+        if must_wait(Waiting([], {}, share)) or not share.covers(share.whole()):
+            return share
+    return check_weight(weight)
 
 
 def describe_call(
