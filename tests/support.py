@@ -17,13 +17,14 @@ import pytest
 from rlmetrics.testing import run_ranks
 
 ROOT = Path(__file__).parent.parent
+IN_CI = bool(os.environ.get("CI"))  # There, the slow tests run in their long forms.
 NAN, INF = math.nan, math.inf
 MPIEXEC = Path(sys.executable).parent / "mpiexec"
 
 
 def need(module):
     """Import an optional dependency. If it is missing the test skips, except in CI."""
-    if not os.environ.get("CI") and importlib.util.find_spec(module.partition(".")[0]) is None:
+    if not IN_CI and importlib.util.find_spec(module.partition(".")[0]) is None:
         pytest.skip(f"{module} is not installed", allow_module_level=True)
     return importlib.import_module(module)
 

@@ -9,11 +9,16 @@ import rlmetrics as rlm
 from rlmetrics._ledger import book, ledger
 from tests.benchmarks.memory import changing_keys, measure, same_key
 from tests.engines.scenario import RULES
-from tests.support import Clock
+from tests.support import IN_CI, Clock
 
 
-@pytest.mark.parametrize("calls", [same_key, changing_keys])
-@pytest.mark.parametrize("name", [name for name in RULES if name != "quantiles"])
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [(name, same_key) for name in RULES if name != "quantiles"]
+    + [
+        (name, changing_keys) for name in RULES if name == "mean" or (IN_CI and name != "quantiles")
+    ],
+)
 def test_only_concat_grows(name, calls):
     adds = 400 if name in ("concat", "rows") else 2000
     with mock.patch.object(book, "_BLOCK", 8000):

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import os
 import random
 import signal
 import sys
@@ -18,7 +17,7 @@ import rlmetrics as rlm
 from rlmetrics._ledger import book
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import NAN, Clock, Counting, assert_same
+from tests.support import IN_CI, NAN, Clock, Counting, assert_same
 
 RULES = {
     "ever": rlm.Lifetime(),
@@ -98,6 +97,7 @@ def what_follows(metrics):
     return run_ranks(look, 1)[0]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("name", "wrap"), [*((name, None) for name in CALLS), ("reduce", Counting), ("peek", Counting)]
 )
@@ -107,7 +107,7 @@ def test_an_interrupt_at_any_point_leaves_the_call_whole_or_undone(name, wrap):
     whole = busy(comm)
     call(whole, argument)
     allowed = {what_follows(whole), what_follows(busy(comm))}
-    for point in itertools.count():
+    for point in itertools.count(step=1 if IN_CI or name.startswith("add k") else 13):
         metrics = busy(comm)
         interrupted = interrupt_at(point, call, metrics, argument)
         seen.add(what_follows(metrics))
@@ -142,7 +142,7 @@ def ctrl_c_after(seconds):
 def test_real_signals_lose_no_value_and_split_no_call(size):
     rules, chooser = {"*": rlm.Lifetime()}, random.Random(0)
     tree = {"a": 1, "b": 1, "c": np.ones(size, int), "d": np.ones(size, int)}
-    for _ in range(1000 if os.environ.get("CI") else 200):
+    for _ in range(1000 if IN_CI else 100):
         metrics, spare, finished = rlm.Metrics(rules), rlm.Metrics(rules), 0
         metrics.add(tree)
         state = metrics.state_dict()

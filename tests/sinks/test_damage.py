@@ -4,7 +4,6 @@ import collections
 import csv
 import io
 import json
-import os
 import random
 import shutil
 import tracemalloc
@@ -15,9 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from tests.support import need
-
-IN_CI = bool(os.environ.get("CI"))
+from tests.support import IN_CI, need
 
 
 @pytest.fixture(scope="module", params=[rlm.CSV, rlm.JSONL, rlm.TensorBoard])

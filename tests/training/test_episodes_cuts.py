@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from tests.support import NAN
+from tests.support import IN_CI, NAN
 
 MODES = ("next_step", "same_step", "disabled")
 
@@ -125,7 +124,7 @@ def exactly(flat):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@settings(max_examples=100 if os.environ.get("CI") else 30)
+@settings(max_examples=100 if IN_CI else 30)
 @given(
     num_envs=st.integers(1, 4),
     terms=st.booleans(),

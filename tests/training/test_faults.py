@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 
 import rlmetrics as rlm
-from tests.support import mpiexec, need_installed, run, run_together
+from tests.support import IN_CI, mpiexec, need_installed, run, run_together
 
-IN_CI = bool(os.environ.get("CI"))
 STOPPED_JOB = sys.executable, "-m", "tests.training.stopped_job"
 
 

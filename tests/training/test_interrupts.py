@@ -4,7 +4,6 @@ import contextlib
 import csv
 import itertools
 import json
-import os
 import random
 import signal
 import sys
@@ -12,7 +11,7 @@ import sys
 import pytest
 
 import rlmetrics as rlm
-from tests.support import need, through_json
+from tests.support import IN_CI, need, through_json
 
 Event = need("tensorboard.compat.proto.event_pb2").Event
 
@@ -22,7 +21,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
 ]
-IN_CI = bool(os.environ.get("CI"))
 
 
 class Doubling(rlm.CSV):

@@ -1,6 +1,5 @@
 """What a real process reports about itself."""
 
-import os
 import sys
 import types
 
@@ -49,7 +48,6 @@ def test_a_forgotten_communicator_warns_if_jax_counts_several_processes(monkeypa
         rlm.Logger(rlm.Metrics(), [])
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="the long form of the test above runs in CI")
 def test_a_forgotten_communicator_warns_among_jax_processes():
     need_installed("jax")
     command = sys.executable, "-c", AMONG_JAX_PROCESSES, free_port()

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics._base import states
 from rlmetrics.testing import run_ranks
-from tests.support import NAN, ROOT, Clock, Seat, need, through_json
+from tests.support import IN_CI, NAN, ROOT, Clock, Seat, need, through_json
 from tests.training.test_logger import DISK_FULL, Recorder
 
 
@@ -45,7 +45,7 @@ def logger_of(*sinks):
 steps = st.lists(st.integers(0, 4), max_size=4)
 
 
-@settings(max_examples=settings().max_examples // (1 if os.environ.get("CI") else 3))
+@settings(max_examples=settings().max_examples // (1 if IN_CI else 3))
 @given(steps, steps, steps, st.booleans())
 def test_a_resumed_log_has_the_saved_rows_and_then_the_held_ones(
     tmp_path_factory, written, held, abandoned, twice
