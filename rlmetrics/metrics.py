@@ -54,11 +54,12 @@ class Metrics:
         self._pool = Pool(self._rules)
         # `add` takes the inner lock only, so it goes on while `reduce` waits for other ranks.
         self._outer_lock, self._lock = Lock("Metrics"), Lock("Metrics")
+        self._history = History()
         self.reset()
 
     def reset(self) -> None:
         """Forget everything. If a key stands across intervals, every rank must reset."""
-        self._replace(Book(self._rules, self._comm), 0.0, History(), {})
+        self._replace(Book(self._rules, self._comm), 0.0, History(self._history.rounds), {})
 
     def _replace(self, book: Book, seconds: float, history: History, nans: dict[str, int]) -> None:
         with self._outer(), self._lock:

@@ -3,6 +3,7 @@
 JAX computes in the background on the CPU too, and torch's lazy device computes only when read.
 """
 
+import collections
 import contextlib
 import copy
 import functools
@@ -354,3 +355,27 @@ def test_a_computation_that_fails_on_its_device_costs_only_its_own_call():
     with mock.patch.object(framework, "read", read), pytest.raises(ValueError, match="of memory"):
         metrics.reduce()
     assert metrics.reduce() == {"good": 1}
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_the_callers_jax_settings_change_nothing(shape):
+    device, metrics = jax_cpu(), rlm.Metrics({"wide": rlm.Sum()})
+    jax, nan = device.jax, device.put(np.full(shape, NAN, np.float32))
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
+        wide = jax.device_put(np.full(shape, 2**40 + 1))
+    with device.as_if_busy():
+        for _ in range(6):
+            with jax.debug_nans(True):
+                metrics.add({"wide": wide, "nan": nan})
+        jax.jit(lambda: metrics.add({"wide": wide}))()
+    assert metrics.reduce()["wide"] == 7 * wide.size * (2**40 + 1)
+    assert metrics.skipped_nans == {"nan": 6 * nan.size}
+
+
+def test_any_sequence_of_many_device_scalars_waits_in_order(device):
+    metrics = rlm.Metrics({"x": rlm.Concat()})
+    with device.as_if_busy():
+        scalars = collections.deque(device.put(np.int32(index)) for index in range(150))
+        with device.reads() as reads:
+            metrics.add({"x": scalars})
+    assert (reads, metrics.reduce()["x"].tolist()) == ([], list(range(150)))

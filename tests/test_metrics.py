@@ -407,3 +407,27 @@ def test_a_key_may_change_its_kind_or_place_between_intervals():
         metrics.add(tree)
         metrics.add(tree)
         assert repr(metrics.reduce()) == repr(tree)
+
+
+def test_idle_standing_keys_keep_the_order_in_which_they_first_came():
+    metrics = rlm.Metrics({"*": rlm.Lifetime()})
+    for key in "ab":
+        metrics.add({key: 1})
+        metrics.reduce()
+    assert list(metrics.reduce()) == ["a", "b"]
+
+
+def test_a_reduce_that_fails_on_all_ranks_can_be_retried_after_one_has_reset():
+    def rank(comm):
+        metrics = rlm.Metrics(comm=comm)
+        metrics.reduce()
+        if comm.rank:
+            metrics.reset()
+        metrics.add({"x": "text" if comm.rank else 1})
+        with pytest.raises(ValueError, match="is a number"):
+            metrics.reduce()
+        if not comm.rank:
+            metrics.drain()
+        return metrics.reduce()
+
+    assert run_ranks(rank, 2) == [{"x": "text"}] * 2

@@ -3,9 +3,11 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 Region = tuple[tuple[int, int], ...]  # A start and a stop for each axis.
 
@@ -39,7 +41,7 @@ class Framework(Protocol):
         """Equal for arrays that can be stacked on their device."""
 
     def stack(self, scalars: list[Any]) -> Any:
-        """A new array that starts with these, which have one place."""
+        """A new array that starts with these, which are few and have one place."""
 
     def copy(self, array: Any) -> Any:
         """A new array on the same device, with no autograd graph."""
@@ -62,6 +64,13 @@ def _find(kind: type) -> Framework | None:
 
 
 framework_of: Callable[[type], Framework | None] = functools.lru_cache(maxsize=256)(_find)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def is_away(value: Any) -> bool:

@@ -1,15 +1,19 @@
 """The `Framework` of JAX's arrays. This module is imported when the first one is seen."""
 
+import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.frameworks import Region, Sharding
+from rlmetrics._base.frameworks import Region, Sharding, grouped
 
 jax: Any = import_optional("jax", extra="jax")
+
+# Before that, `device_put` may give the same buffer back, and a donation would take our copy too.
+_CAN_COPY = jax.__version_info__ >= (0, 6)
 
 _FAN = 16  # How many arrays are stacked at a time before a transfer.
 _LARGE = 1 << 14  # An array with more elements is worth a transfer of its own.
@@ -18,6 +22,19 @@ _MOST_PROGRAMS = 64
 # JAX compiles once for each number, shape and place of arguments, so all of them are bounded.
 _stacked = jax.jit(lambda *arrays: jax.numpy.stack(arrays))
 _compiled: set[Hashable] = set()
+
+
+@contextlib.contextmanager
+def _apart(dtype: Any) -> Iterator[None]:
+    """Our copies must not take on the caller's mesh, trace, checks or width of numbers."""
+    with contextlib.ExitStack() as contexts:
+        if hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty:
+            contexts.enter_context(jax.set_mesh(None))
+        if dtype.itemsize == 8:
+            owner = jax if hasattr(jax, "enable_x64") else jax.experimental
+            contexts.enter_context(owner.enable_x64(True))
+        with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
+            yield
 
 
 def check(array: Any) -> None:
@@ -48,6 +65,8 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 
 
 def is_away(array: Any) -> bool:
+    if not _CAN_COPY:
+        return not array.is_fully_addressable
     return array.is_deleted() or not (array.is_ready() and _on_the_cpu(array.sharding))
 
 
@@ -64,28 +83,29 @@ def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
 
 
 def place(array: Any) -> Hashable:
-    return array.sharding, array.dtype
+    return array.sharding, array.dtype, array.committed
 
 
 def stack(scalars: list[Any]) -> Any:
     padding = (1 << (len(scalars) - 1).bit_length()) - len(scalars)
-    # A Python scalar's array is weakly typed. Each mix of the two sorts would be another program.
-    strong = [x for x in scalars if not x.weak_type]
-    if 0 < len(strong) < len(scalars):
-        scalars = [x.astype(x.dtype) if x.weak_type else x for x in scalars]
-    return _stacked(*scalars, *scalars[:1] * padding)
+    with _apart(scalars[0].dtype):
+        # A Python scalar's array is weakly typed. Each mix of the two sorts would be a new program.
+        if len({scalar.weak_type for scalar in scalars}) > 1:
+            scalars = [x.astype(x.dtype) if x.weak_type else x for x in scalars]
+        return _stacked(*scalars, *scalars[:1] * padding)
 
 
 def copy(array: Any) -> Any:
-    return jax.device_put(array, may_alias=False)  # This compiles nothing.
+    with _apart(array.dtype):
+        return jax.device_put(array, may_alias=False)  # This compiles nothing.
 
 
 def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(arrays) == 1:
         return [np.asarray(arrays[0])]
-    groups: dict[Hashable, list[int]] = {}
-    for index, array in enumerate(arrays):
-        groups.setdefault((place(array), array.shape, array.weak_type), []).append(index)
+    groups = grouped(
+        range(len(arrays)), lambda i: (place(arrays[i]), arrays[i].shape, arrays[i].weak_type)
+    )
     stacks = [_few(sort, [arrays[index] for index in group]) for sort, group in groups.items()]
     found: dict[int, Any] = {}
     for group, blocks in zip(groups.values(), jax.device_get(stacks)):
@@ -102,5 +122,6 @@ def _few(sort: Hashable, arrays: list[Any]) -> list[Any]:
     while len(arrays) > 4 and small and (sort in _compiled or len(_compiled) < _MOST_PROGRAMS):
         _compiled.add(sort)
         arrays = arrays + arrays[:1] * (-len(arrays) % _FAN)
-        arrays = [_stacked(*arrays[at : at + _FAN]) for at in range(0, len(arrays), _FAN)]
+        with _apart(arrays[0].dtype):
+            arrays = [_stacked(*arrays[at : at + _FAN]) for at in range(0, len(arrays), _FAN)]
     return arrays

@@ -62,6 +62,10 @@ def _overlap(one: Region, other: Region) -> int:
     return math.prod(max(min(b, d) - max(a, c), 0) for (a, b), (c, d) in zip(one, other))
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | range)
+
+
 def any_away(values: Sequence[Any], depth: int = 0) -> bool:
     """Whether any value is an array that is away, or a list with one."""
     kinds = set(map(type, values))
@@ -69,13 +73,13 @@ def any_away(values: Sequence[Any], depth: int = 0) -> bool:
         return False
     if any(map(framework_of, kinds)) and any(map(is_away, values)):
         return True
-    lists = (v for v in values if type(v) in (list, tuple)) if kinds & {list, tuple} else ()
+    lists = filter(_is_list, values) if any(issubclass(kind, Sequence) for kind in kinds) else ()
     return depth < 4 and any(any_away(items, depth + 1) for items in lists)
 
 
 def share_of(what: str, value: Any, comm: Communicator | None, depth: int = 0) -> Share:
     """Check `value`, and read no framework's array. With no `comm`, take all that is held here."""
-    if type(value) in (list, tuple) and any_away(value, depth):
+    if _is_list(value) and any_away(value, depth):
         items = [share_of(what, math.nan if v is None else v, comm, depth + 1) for v in value]
         check_ragged(what, [item.shape for item in items])
         pieces = [(((i, i + 1), *at), x) for i, item in enumerate(items) for at, x in item.pieces]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.frameworks import Region, Sharding
+from rlmetrics._base.frameworks import Region, Sharding, grouped
 
 torch: Any = import_optional("torch", extra="torch")
 
@@ -98,11 +98,8 @@ def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(arrays) == 1 and not is_away(arrays[0]):
         with contextlib.suppress(TypeError):  # Sparse, or of a type that numpy lacks.
             return [arrays[0].numpy(force=True)]
-    groups: dict[Hashable, list[int]] = {}
-    for index, array in enumerate(arrays):
-        groups.setdefault(place(array), []).append(index)
     found = {}
-    for indices in groups.values():
+    for indices in grouped(range(len(arrays)), lambda i: place(arrays[i])).values():
         parts = [_plain(arrays[index]) for index in indices]
         if parts[0].is_cuda:  # They may have been copied on another thread's stream.
             torch.cuda.synchronize(parts[0].device)

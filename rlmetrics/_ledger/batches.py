@@ -36,8 +36,8 @@ def check_step(step: Any) -> int:
 
 def summarise(
     name: str, reducer: Reducer, array: Array, weight: Weight, step: int
-) -> tuple[Any, int]:
-    """Return the partial of `array`, and how many NaN it skipped."""
+) -> tuple[Any, int, bool]:
+    """Return the partial of `array`, how many NaN it skipped, and whether it took anything."""
     form, weights = reducer._traits.form, None
     if weight is not None and form is not Form.RAW:
         check_spread(name, np.shape(weight), array.shape)
@@ -66,7 +66,7 @@ def summarise(
             if waiting > reducer._traits.keeps:  # Merged no sooner, the work stays linear.
                 partials, waiting = [merge_all(reducer, partials)], 0
         partial = merge_all(reducer, partials) if partials else reducer.empty()
-        return partial if step == NO_STEP else reducer._stamped(partial, step), nans
+        return partial if step == NO_STEP else reducer._stamped(partial, step), nans, bool(partials)
     except Exception as error:
         raise in_context(repr(name), error) from error
 

@@ -1,6 +1,5 @@
 """One worker's values: the interval's ledger, the standing one, and what is known of their keys."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -84,11 +83,11 @@ class Book:
 
     def _add_plainly(self, tree: Any, weight: Any, step: int) -> None:
         leaves, row = self._walk(tree, weight)
-        for tape in (not getattr(weight, "shape", ()), False):
-            codes, read, rest = layouts.learn(leaves, row, tape)
-            with contextlib.suppress(*layouts.MISFITS):  # Such as an integer beyond int64.
-                numbers = read(row)[0] if rest else read(row)
-                break
+        codes, read, rest = layouts.learn(leaves, row, tape=not getattr(weight, "shape", ()))
+        try:
+            numbers = read(row)[0] if rest else read(row)
+        except layouts.MISFITS:  # Such as an integer beyond int64.
+            (codes, _, rest), numbers = layouts.learn(leaves, row, tape=False), bytes(8 * len(row))
         self._record(codes, numbers, row, rest, weight, step)
 
     def _record(
@@ -187,7 +186,9 @@ class Book:
     def _absorb(self, new: Ledger) -> None:
         for slot, key in new.keys.items():
             self.standing.check_rows(key, new.partials[slot])
-        self.ledger.commit(self.fold().changes_for(new))
+        ledger = self.fold()
+        ledger.shapes = {}  # They are those of rows on the tape, which is empty.
+        ledger.commit(ledger.changes_for(new))
 
     def behind(self, earlier: Ledger) -> tuple["Book", list[Exception]]:
         """A book with `earlier` before this interval, and the errors of keys that did not fit."""

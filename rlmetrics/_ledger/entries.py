@@ -60,7 +60,7 @@ class Call:
             return dict.fromkeys(leaf.keys if leaf.address[1] == TEXT else (), text), 0
         array, partials, nans = as_array(repr(leaf.name), value), {}, 0
         for slot, key in leaf.keys.items():
-            partial, skipped = summarise(leaf.name, key.reducer, array, weight, step)
+            partial, skipped, took = summarise(leaf.name, key.reducer, array, weight, step)
             nans = max(nans, skipped)
             if not key.reducer._is_built_in():  # Merged at once, so that this call is what raises.
                 self._standing.check_rows(key, partial)
@@ -68,7 +68,7 @@ class Call:
                 self.partials[slot] = merged(key, [earlier, partial])
                 continue
             width = 1 if key.traits.form is Form.VALUES else math.prod(array.shape[1:])
-            if array.ndim > 1 or skipped < array.size:
+            if took and array.shape != (0,):
                 self.check_rows(key, array.shape[1:])
             partials[slot] = partial
             self._load += 8 * int(min(array.size, key.traits.keeps * max(width, 1)))

@@ -58,7 +58,8 @@ def find(known: Known, tree: dict[Any, Any], walk: Any) -> tuple[Layout, Any] | 
         if len(known.layouts) >= _MOST_LAYOUTS:
             known.layouts = {}
         known.layouts[full] = layout
-    if keys and {str, object, type(None)}.issuperset(map(type, signature)):
+    has_room = len(known.latest) < len(known.by_index) + _MOST_LAYOUTS
+    if keys and has_room and {str, object, type(None)}.issuperset(map(type, signature)):
         known.latest[keys[0]] = keys, *layout
     try:
         return layout, layout[1](tree.values())

@@ -98,6 +98,7 @@ class Ledger:
         """The results of `interval` on top of these standing values, and what stands after it."""
         keys, partials, standing, results = interval.keys, interval.partials, Ledger(), {}
         if self.keys:  # They merge first, but do not push in front of the interval's keys.
+            standing.keys = dict(self.keys)
             keys, partials = keys | self.keys, self.partials | self.changes_for(interval).partials
         for slot, key in keys.items():
             partial, place = partials[slot], key.place

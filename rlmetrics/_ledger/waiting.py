@@ -15,6 +15,8 @@ from rlmetrics._ledger.keys import NUMBER, Leaf
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.reducers.base import Form
 
+_STACK = 64  # A longer stack would take JAX long to compile.
+
 
 class Held(NamedTuple):
     """A copy on a device, or one item of it."""
@@ -36,7 +38,7 @@ def read_weight(weight: Any) -> Weight | Share:
     """A weight that is on a device, or sharded, is checked once it is read."""
     if any_away([weight]):
         share = share_of("weight", weight, None)
-        if must_wait(Waiting([], {}, share)) or not share.covers(share.whole()):
+        if any(is_away(piece) for _, piece in share.pieces) or not share.covers(share.whole()):
             return share
     return check_weight(weight)
 
@@ -54,10 +56,13 @@ def describe_call(
             continue
         share = values[at] = share_of(repr(leaf.name), row[at], comm)
         forms = [key.traits.form for key in leaf.keys.values()]
-        if Form.RAW in forms and share.pieces and not all(map(share.covers, share.rows())):
+        by_row = any(
+            k.traits.form is not Form.VALUES and k.traits.keeps > 1 for k in leaf.keys.values()
+        )
+        if by_row and share.pieces and not all(map(share.covers, share.rows())):
             raise ValueError(
                 f"{leaf.name!r} is sharded along a later axis, so no rank has whole rows to "
-                "concatenate. Shard it along its first axis only."
+                "keep. Shard it along its first axis only."
             )
         if isinstance(weight, Share) and weight.shape and forms.count(Form.RAW) < len(forms):
             check_spread(leaf.name, weight.shape, share.shape)
@@ -102,8 +107,9 @@ def hold(call: Waiting) -> tuple[Waiting, int]:
         else:
             copies[id(piece)] = as_array("An array", piece).copy()
     for (framework, _), group in scalars.items():
-        buffer = framework.stack(group)
-        copies |= {id(piece): Held(framework, buffer, (at,)) for at, piece in enumerate(group)}
+        for few in (group[start : start + _STACK] for start in range(0, len(group), _STACK)):
+            buffer = framework.stack(few)
+            copies |= {id(piece): Held(framework, buffer, (at,)) for at, piece in enumerate(few)}
     size = sum(512 + math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces)
     return _changed(call, lambda piece: copies[id(piece)]), size
 

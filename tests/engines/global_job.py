@@ -1,5 +1,6 @@
 """Global arrays on real processes: python -m tests.engines.global_job ENGINE [ARGUMENTS]."""
 
+import collections
 import functools
 import os
 import sys
@@ -29,7 +30,10 @@ def check_counts_once(comm, spread, splits_rows):
     for weight, whole in [(None, None), (3, 3), (spread(MASK), MASK), (MASK[:, :1], MASK[:, :1])]:
         calls = [(array, weight)] + [(other, 2)] * (comm.rank == 0)
         assert_same(logged(comm, calls), logged(None, [(TABLE, whole), (other, 2)]))
-    assert_same(logged(comm, [([array, array], None)]), logged(None, [([TABLE, TABLE], None)]))
+    assert_same(
+        logged(comm, [(collections.deque([array, array]), None)]),
+        logged(None, [([TABLE, TABLE], None)]),
+    )
     assert_same(rlm.nanmean(array, comm), float(np.nanmean(TABLE, dtype=float)))
     assert_same(rlm.nanmoments(array, comm), rlm.nanmoments(TABLE))
     assert_same(rlm.reduce_towers([{"x": array}], comm=comm), {"x": rlm.nanmean(TABLE)})
@@ -37,8 +41,9 @@ def check_counts_once(comm, spread, splits_rows):
     if splits_rows:
         with pytest.raises(ValueError, match="whole observations"):
             normalizer.update(array)
-        with pytest.raises(ValueError, match="whole rows"):
-            logged(comm, [(array, None)], rlm.Concat())
+        for reducer in (rlm.Concat(), rlm.Window(3, rlm.Mean(axis=0))):
+            with pytest.raises(ValueError, match="whole rows"):
+                logged(comm, [(array, None)], reducer)
         return
     normalizer.update(array)
     normalizer.sync()
@@ -90,7 +95,9 @@ def on_jax(address, rank):
     donate = jax.jit(lambda x: x * 0, donate_argnums=0)
     for _ in range(3):
         late = slow(values, big)
-        metrics.add({"values": late, "total": late.sum(), "own": jax.numpy.ones(())})
+        tree = {"values": late, "total": late.sum(), "own": jax.numpy.ones(())}
+        with jax.set_mesh(mesh) if hasattr(jax, "set_mesh") else mesh:
+            metrics.add(tree)
         donate(late)
     assert metrics.reduce() == {"values": 84, "total": 84, "own": 6}
     print("passed")

@@ -195,3 +195,14 @@ def test_rows_that_clash_with_a_standing_value_are_refused_as_they_come(standing
             call()
     metrics.add({"x": []})
     assert_same(metrics.reduce(), {**before, "loss": 1.0})
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_a_masked_value_has_no_say_in_the_shape_of_rows(merges):
+    metrics, worker = (rlm.Metrics({"x": rlm.Mean(axis=0)}) for _ in range(2))
+    metrics.add({"x": 1.0}, weight=0)
+    (worker if merges else metrics).add({"x": [[1.0, 2.0]]})
+    metrics.merge(worker.drain())
+    with pytest.raises(ValueError, match="cannot join rows"):
+        metrics.add({"x": 1.0})
+    assert metrics.reduce()["x"].tolist() == [1, 2]
