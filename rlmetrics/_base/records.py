@@ -11,7 +11,13 @@ T = TypeVar("T", bound=type)
 RECORDS: set[type] = set()
 
 
+def _reduce(value: Any) -> tuple[Any, ...]:
+    return tuple, (tuple(value),)
+
+
 def record(kind: T) -> T:
+    if "__reduce__" not in vars(kind):
+        kind.__reduce__ = _reduce  # type: ignore[assignment]
     RECORDS.add(kind)
     return kind
 

@@ -29,7 +29,7 @@ from rlmetrics.trees import leaves as leaves_of
 
 T = TypeVar("T")
 
-_BLOCK = 1 << 18  # The load of a tape at which it is folded.
+_BLOCK = 3 << 16  # The load of a tape at which it is folded.
 _LOAD_PER_KEY = 256  # With many keys, a longer block keeps the cost for each key small.
 _MOST_WAITING_CALLS, _MOST_WAITING_BYTES = 1024, 64 << 20
 _MOST_FAULTS = 8
@@ -64,9 +64,10 @@ class Book:
         try:
             expected, codes, read, rest = known.latest[keys[0]]
             if keys != expected:  # Known keys in a new order need no walk.
-                codes, rest = b"".join([*map(known.float_code, keys)]), None
+                codes, rest = b"".join(map(known.float_code, keys)), None
                 read = layouts.read_floats(len(keys))
-                known.latest[keys[0]] = keys, codes, read, rest
+                if expected is None or not ledger.load:  # Now and then, in case this order stays.
+                    known.latest[keys[0]] = keys, codes, read, rest
             numbers = read(tree.values())
         except layouts.MISFITS:
             numbers = None

@@ -90,7 +90,7 @@ class _Block:
     def __init__(self, tape: Sequence[Any]) -> None:
         self._tape, weights = tape, tape[WEIGHT::STRIDE]
         codes = np.frombuffer(b"".join(tape[CODES::STRIDE]), "<i4")
-        self.leaves, self.sorts = codes[::2].astype(np.intp), codes[1::2]
+        self.leaves, self.sorts = codes[::2].astype(np.intp), codes[1::2].copy()
         self.floats = self.numbers = np.frombuffer(b"".join(tape[NUMBERS::STRIDE]), "<f8")
         self.present = self.sorts != BLANK
         if np.count_nonzero(whole := self.sorts == WHOLE):

@@ -1,6 +1,7 @@
 """What is known of a key, and the cache that keeps it from one interval to the next."""
 
 import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -76,11 +77,16 @@ class Outline(dict[str, tuple[Path, str, str]]):
             self.claim(key.place, VIEW, source)
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def slot_of(address: Address, view: str | None) -> str:
+    return repr((*address, view))
+
+
 def keys_at(rules: Rules, address: Address) -> dict[str, Key]:
     (path, kind), keys = address, {}
     name = name_of(path)
     for view in _UNRULED.get(kind) or rules.views_for(name):
-        slot, reducer, traits = repr((*address, view.name)), view.reducer, view.reducer._traits
+        slot, reducer, traits = slot_of(address, view.name), view.reducer, view.reducer._traits
         place = path if view.name is None else (*path, view.name)
         is_mean = (
             isinstance(reducer, Mean) and reducer._is_built_in() and traits.form is Form.VALUES

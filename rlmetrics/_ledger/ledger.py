@@ -60,7 +60,11 @@ class Ledger:
             return later
         changes = later.copy()
         for slot in [slot for slot in later.partials if slot in mine]:
-            changes.partials[slot] = merged(later.keys[slot], [mine[slot], later.partials[slot]])
+            key, left, right = later.keys[slot], mine[slot], later.partials[slot]
+            if key.is_mean:
+                changes.partials[slot] = left[0] + right[0], left[1] + right[1]
+            else:
+                changes.partials[slot] = merged(key, [left, right])
         changes.count((name, self.nans.get(name, 0)) for name in later.nans)
         changes.spans = {w: self.spans.get(w, 0.0) + span for w, span in later.spans.items()}
         return changes

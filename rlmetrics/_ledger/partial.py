@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlmetrics._base.arrays import floats_of
-from rlmetrics._ledger.keys import NUMBER, Address, Key
+from rlmetrics._ledger.keys import NUMBER, Address, Key, slot_of
 from rlmetrics._ledger.ledger import Ledger, merged
 from rlmetrics._ledger.rules import Labels, label_for
 from rlmetrics.reducers.base import RETURNED, THIS_WORKER
@@ -21,10 +21,13 @@ from rlmetrics.trees import name_of
 
 
 class Header(NamedTuple):
-    slots: tuple[str, ...]
     addresses: tuple[Address, ...]
-    packed: tuple[bool, ...]  # For each key, whether it is in the block of means.
+    views: tuple[str | None, ...]
+    packed: bytes  # For each key, whether it is in the block of means.
     labels: Labels
+
+    def slots(self) -> Iterator[str]:
+        return map(slot_of, self.addresses, self.views)
 
 
 class Partial:
@@ -53,7 +56,7 @@ class Partial:
         return _build, (header, self._means, self._others, self._nans, self._worker, self._seconds)
 
     def __repr__(self) -> str:
-        return f"<partial of {len(self._header.slots)} keys, for Metrics.merge>"
+        return f"<partial of {len(self._header.views)} keys, for Metrics.merge>"
 
 
 @functools.lru_cache(maxsize=8)
@@ -73,11 +76,9 @@ def freeze(ledger: Ledger, labels: Labels, worker: int, seconds: float) -> Parti
     keys, signed = ledger.keys.values(), ledger.renamed((RETURNED, worker), (THIS_WORKER, worker))
     means = floats_of([part for key in keys if key.is_mean for part in signed[key.slot]])
     others = [signed[key.slot] for key in keys if not key.is_mean]
-    addresses, packed = tuple([key.address for key in keys]), tuple([key.is_mean for key in keys])
-    header, seconds = (
-        Header(tuple(ledger.keys), addresses, packed, labels),
-        ledger.seconds(seconds, worker),
-    )
+    addresses, views = tuple([key.address for key in keys]), tuple([key.view.name for key in keys])
+    header = Header(addresses, views, bytes([key.is_mean for key in keys]), labels)
+    seconds = ledger.seconds(seconds, worker)
     return _build(header, means.tobytes(), others, dict(ledger.nans), worker, seconds)
 
 
@@ -89,7 +90,7 @@ def thaw(sources: Sequence[Source], keys_at: Callable[[Address, str], dict[str, 
     ledger, columns = Ledger(), dict[str, list[Any]]()
     for header, run in itertools.groupby(sources, lambda source: source[1]._header):
         wheres, partials = zip(*run)
-        for slot, address, column in zip(header.slots, header.addresses, _columns(partials)):
+        for slot, address, column in zip(header.slots(), header.addresses, _columns(partials)):
             if slot not in columns:
                 ledger.keys[slot], columns[slot] = keys_at(address, wheres[0])[slot], []
             columns[slot] += column
@@ -119,7 +120,7 @@ def _blame(key: Key, sources: Sequence[Source]) -> None:
     """Merge again, one source at a time, to raise for the one that does not fit."""
     so_far: list[Any] = []
     for where, partial in sources:
-        for slot, column in zip(partial._header.slots, _columns([partial])):
+        for slot, column in zip(partial._header.slots(), _columns([partial])):
             if slot == key.slot:
                 so_far = [merged(key, [*so_far, *column], where)]
 

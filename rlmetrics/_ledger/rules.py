@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlmetrics._base.checks import describe
 from rlmetrics.reducers.base import Reducer, hidden_settings
@@ -44,8 +44,16 @@ def _translate(token: str) -> str:
     return f"[^/{members}]" if token[1] == "!" else f"[{members}]"
 
 
+@functools.lru_cache(maxsize=64)
+def _any_of(labels: Labels) -> re.Pattern[str]:
+    return re.compile(
+        "|".join(f"({compile_pattern(glob).pattern})" for glob, _ in labels), re.DOTALL
+    )
+
+
 def _first_match(labels: Labels, name: str) -> int:
-    return next(i for i, (glob, _) in enumerate(labels) if compile_pattern(glob).fullmatch(name))
+    match: Any = _any_of(labels).fullmatch(name)  # The last of the defaults matches every name.
+    return int(match.lastindex) - 1
 
 
 def label_for(labels: Labels, name: str) -> str:
