@@ -45,7 +45,7 @@ def check(array: Any) -> None:
 
 
 def sharding(array: Any) -> Sharding | None:
-    if array.sharding.is_fully_addressable:
+    if _where(array.sharding)[0]:
         return None
     local = {_region(shard.index, array.shape): shard.data for shard in array.addressable_shards}
     holders = _holders(array.sharding, array.shape)
@@ -67,12 +67,13 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 def is_away(array: Any) -> bool:
     if not _CAN_COPY:
         return not array.is_fully_addressable
-    return array.is_deleted() or not (array.is_ready() and _on_the_cpu(array.sharding))
+    return array.is_deleted() or not (array.is_ready() and all(_where(array.sharding)))
 
 
 @functools.lru_cache(maxsize=256)
-def _on_the_cpu(layout: Any) -> bool:
-    return bool(layout.is_fully_addressable) and all(d.platform == "cpu" for d in layout.device_set)
+def _where(layout: Any) -> tuple[bool, bool]:
+    """Whether such arrays are local, and whether they are on the CPU."""
+    return layout.is_fully_addressable, all(each.platform == "cpu" for each in layout.device_set)
 
 
 def scalars(arrays: Iterable[Any]) -> Iterable[Any]:

@@ -22,6 +22,8 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     Entering and leaving are CPython's own, in C, so no signal can come between them and the block.
     """
 
+    __slots__ = ("_owner",)
+
     _is_owned: Any
     _at_fork_reinit: Any
 

@@ -122,9 +122,12 @@ def _only_at(places: list[int], convert: Reader) -> Reader:
 def read_floats(count: int) -> Reader:
     # The method returns a float as it is and refuses anything else: a check and a copy in one pass.
     pack, check = packer([float] * count), float.conjugate
-    if count == 1:
-        return lambda values: pack(check(*values))
-    return lambda values: pack(*map(check, values))
+
+    def read_one(values: Iterable[Any]) -> bytes:
+        (value,) = values
+        return pack(check(value))
+
+    return read_one if count == 1 else lambda values: pack(*map(check, values))
 
 
 def _read_below(all_keys: list[Any], read: Reader) -> Reader:

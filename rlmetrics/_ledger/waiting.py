@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._base.arrays import as_array, paste, snapshot
+from rlmetrics._base.arrays import as_array, paste, sharding_of, snapshot
 from rlmetrics._base.frameworks import Framework, framework_of, is_away
 from rlmetrics._base.shares import Share, any_away, share_of
 from rlmetrics._ledger.batches import Weight, check_spread, check_weight
@@ -15,6 +15,7 @@ from rlmetrics._ledger.keys import NUMBER, Leaf
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.reducers.base import Form
 
+_NO_ARRAYS = str, float, type(None)
 _STACK = 64  # A longer stack would take JAX long to compile.
 
 
@@ -30,7 +31,7 @@ class Waiting(NamedTuple):
     """What a call's entry has in place of its parts."""
 
     rest: list[tuple[int, Leaf]]
-    values: dict[int, Any]  # By place: a `Share`, a string or None.
+    values: dict[int, Any]  # By place: an array, a `Share` of one, a string or None.
     weight: Share | float | None
 
 
@@ -50,9 +51,18 @@ def describe_call(
     values = {}
     if isinstance(weight, np.ndarray):
         weight = share_of("weight", weight, None)
+    one_weight = not getattr(weight, "shape", ())
     for at, leaf in rest:
         if leaf.address[1] != NUMBER:
             values[at] = snapshot(leaf.name, row[at])
+            continue
+        if (
+            leaf.taped
+            and one_weight
+            and framework_of(type(row[at]))
+            and not sharding_of(repr(leaf.name), row[at])
+        ):
+            values[at] = row[at]  # The commonest case has no shape to check, and needs no `Share`.
             continue
         share = values[at] = share_of(repr(leaf.name), row[at], comm)
         forms = [key.traits.form for key in leaf.keys.values()]
@@ -75,14 +85,19 @@ def describe_call(
 
 
 def _pieces(call: Waiting) -> list[Any]:
-    shares = [value for value in (*call.values.values(), call.weight) if isinstance(value, Share)]
-    return [piece for share in shares for _, piece in share.pieces]
+    pieces = []
+    for value in (*call.values.values(), call.weight):
+        if type(value) is Share:
+            pieces += [piece for _, piece in value.pieces]
+        elif type(value) not in _NO_ARRAYS:
+            pieces.append(value)
+    return pieces
 
 
 def _changed(call: Waiting, change: Callable[[Any], Any]) -> Waiting:
     def apply(value: Any) -> Any:
-        if not isinstance(value, Share):
-            return value
+        if type(value) is not Share:
+            return value if type(value) in _NO_ARRAYS else change(value)
         return Share(value.shape, [(region, change(piece)) for region, piece in value.pieces])
 
     return Waiting(call.rest, {at: apply(v) for at, v in call.values.items()}, apply(call.weight))
@@ -110,7 +125,7 @@ def hold(call: Waiting) -> tuple[Waiting, int]:
         for few in (group[start : start + _STACK] for start in range(0, len(group), _STACK)):
             buffer = framework.stack(few)
             copies |= {id(piece): Held(framework, buffer, (at,)) for at, piece in enumerate(few)}
-    size = sum(512 + math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces)
+    size = sum(512 + math.prod(x.shape) * x.dtype.itemsize if x.shape else 512 for x in pieces)
     return _changed(call, lambda piece: copies[id(piece)]), size
 
 
