@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import gc
+import itertools
 import pickle
 import weakref
 from unittest import mock
@@ -22,7 +23,8 @@ from rlmetrics._ledger import book
 from rlmetrics.testing import run_ranks
 from tests.engines.scenario import RULES
 from tests.stored_subclasses import Count
-from tests.support import NAN, Clock, assert_same, need, shared_error
+from tests.support import IN_CI, NAN, Clock, assert_same, need, shared_error
+from tests.test_interrupts import interrupt_at
 
 
 class Torch:
@@ -379,3 +381,25 @@ def test_any_sequence_of_many_device_scalars_waits_in_order(device):
         with device.reads() as reads:
             metrics.add({"x": scalars})
     assert (reads, metrics.reduce()["x"].tolist()) == ([], list(range(150)))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_an_error_from_a_signal_handler_costs_no_waiting_call(error):
+    torch, seen = need("torch"), set()
+    tree, weight = {"a": torch.ones(()), "b": torch.ones(2)}, torch.ones(())
+
+    def work(metrics):
+        metrics.add(tree, weight=weight)
+        metrics.peek()
+
+    with mock.patch.multiple(need("rlmetrics._base.torch_tensors"), is_away=lambda _: True):
+        for point in itertools.count(step=1 if IN_CI else 7):
+            metrics, interrupted = rlm.Metrics({"*": rlm.Sum()}), True
+            metrics.add(tree, weight=weight)
+            with contextlib.suppress(RuntimeError):  # An error in a reducer gets its key's name.
+                interrupted = interrupt_at(point, work, metrics, error=error)
+            seen.add(tuple(metrics.reduce().values()))
+            if not interrupted:
+                break
+    assert seen == {(1, 2), (2, 4)}

@@ -68,7 +68,7 @@ CALLS = {
 }
 
 
-def interrupt_at(point, call, *arguments):
+def interrupt_at(point, call, *arguments, error=KeyboardInterrupt):
     """Raise at the given point where CPython looks for signals. Tell whether there was one."""
     points = itertools.count()
 
@@ -76,13 +76,13 @@ def interrupt_at(point, call, *arguments):
         # What is raised while a generator is thrown away is only printed, as Python does with any.
         discarded = event == "call" and frame.f_code.co_flags & 0x20 and frame.f_lasti > 4
         if event in ("call", "c_return") and not discarded and next(points) == point:
-            raise KeyboardInterrupt
+            raise error
 
     try:
         sys.setprofile(profile)
         call(*arguments)
         sys.setprofile(None)
-    except KeyboardInterrupt:
+    except error:
         return True
     return False
 

@@ -79,7 +79,11 @@ def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
     only_cpu = _CPU_BUILD and "torch._lazy" not in sys.modules and "torch_xla" not in sys.modules
     if not (_PLAIN.issuperset(map(type, row)) and (only_cpu or all(map(_is_cpu, row)))):
         raise TypeError
-    return map(torch.Tensor.item, row)
+    numbers = map(torch.Tensor.item, row)
+    try:
+        return [*numbers]
+    except RuntimeError:  # One has several elements, or none.
+        raise TypeError from None
 
 
 def place(array: Any) -> Hashable:

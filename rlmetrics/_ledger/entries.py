@@ -12,7 +12,7 @@ from rlmetrics._ledger.batches import Weight, summarise
 from rlmetrics._ledger.keys import NOTHING, NUMBER, TEXT, Key, Known, Leaf
 from rlmetrics._ledger.layouts import Rest
 from rlmetrics._ledger.ledger import Ledger, merged
-from rlmetrics._ledger.tape import BLANK, CALL, PARTS, STRIDE, Entry, Part, pack_code
+from rlmetrics._ledger.tape import BLANK, CALL, CODES, PARTS, STRIDE, Entry, Part, pack_code
 from rlmetrics._ledger.waiting import Waiting, fetch, unpack, weight_of
 from rlmetrics.reducers.base import THIS_WORKER, Form
 from rlmetrics.reducers.recent import Newest
@@ -99,23 +99,29 @@ class Call:
 def read_waiting(tape: list[Any], known: Known) -> tuple[list[Any], dict[str, str]]:
     """The tape with its waiting calls read, and why those that had to be dropped were."""
     entries = [tape[start : start + STRIDE] for start in range(0, len(tape), STRIDE)]
-    waiting = [entry[PARTS] for entry in entries if type(entry[PARTS]) is Waiting]
     try:
-        fetched = dict(zip(map(id, waiting), fetch(waiting)))
-    except Exception:  # Some computation failed on its device. Each call is tried alone below.
-        fetched = {}
-    read, faults = [], {}
+        return _read(entries, known), {}
+    except Exception:
+        read, faults = [], {}
+        for entry in entries:
+            try:
+                read += _read([entry], known)
+            except Exception as error:  # A bad weight, or a computation that failed on its device.
+                indices = np.frombuffer(entry[CODES], "<i4")[::2]
+                faults[", ".join(repr(known.by_index[at].name) for at in indices)] = str(error)
+        if not faults:  # No call is to blame, so it was a signal handler's error.
+            raise
+        return read, faults
+
+
+def _read(entries: list[list[Any]], known: Known) -> list[Any]:
+    fetched = iter(fetch([entry[PARTS] for entry in entries if type(entry[PARTS]) is Waiting]))
+    tape: list[Any] = []
     for entry in entries:
-        codes, numbers, _, step, call, _ = entry
-        try:
-            if type(call) is Waiting:
-                call = fetched.get(id(call)) or fetch([call])[0]
-                fresh = Call(Ledger(), Ledger(), known)
-                entry = [
-                    *fresh.entry(codes, numbers, call.values, call.rest, weight_of(call), step)
-                ]
-            read += entry
-        except Exception as error:
-            names = [known.by_index[index].name for index in np.frombuffer(codes, "<i4")[::2]]
-            faults[", ".join(map(repr, names))] = str(error)
-    return read, faults
+        if type(entry[PARTS]) is not Waiting:
+            tape += entry
+            continue
+        call, fresh = next(fetched), Call(Ledger(), Ledger(), known)
+        codes, numbers, _, step, _, _ = entry
+        tape += fresh.entry(codes, numbers, call.values, call.rest, weight_of(call), step)
+    return tape

@@ -22,7 +22,7 @@ Rest = list[tuple[int, Leaf]]  # The leaves that are no plain numbers, each with
 # leaves' values too.
 Layout = tuple[bytes, Reader, Rest]
 
-MISFITS = LookupError, TypeError, RuntimeError, struct.error
+MISFITS = LookupError, TypeError, struct.error
 
 _LEVELS = 4
 _MOST_LAYOUTS = 512
