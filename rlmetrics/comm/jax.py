@@ -1,5 +1,6 @@
 """A communicator over JAX's processes."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ class JaxComm:
     def __init__(self) -> None:
         import_optional("jax", extra="jax")
 
-    @property
+    @functools.cached_property
     def rank(self) -> int:
         return int(import_optional("jax", extra="jax").process_index())
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return int(import_optional("jax", extra="jax").process_count())
 
@@ -37,6 +38,9 @@ class JaxComm:
     def _gather(self, frame: Array) -> Array:
         multihost = import_optional("jax.experimental.multihost_utils", extra="jax")
         return np.asarray(multihost.process_allgather(frame)).reshape(-1, len(frame))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("rank", "size")}
 
     def __repr__(self) -> str:
         return f"JaxComm(rank={self.rank}, size={self.size})"

@@ -58,11 +58,11 @@ class TorchComm:
             device = f"{device}:{getattr(torch, device).current_device()}"
         return _Seat(distributed.get_rank(group), distributed.get_world_size(group), device)
 
-    @property
+    @functools.cached_property
     def rank(self) -> int:
         return self._seat.rank
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self._seat.size
 
@@ -88,7 +88,8 @@ class TorchComm:
     def __getstate__(self) -> dict[str, Any]:
         if self._group is not None:
             raise TypeError("only the default process group is the same in every process")
-        return {name: value for name, value in vars(self).items() if name != "_seat"}
+        seated = "_seat", "rank", "size"
+        return {name: value for name, value in vars(self).items() if name not in seated}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TorchComm":
         return self
