@@ -1,4 +1,4 @@
-"""Memory and payloads stay flat. tests/benchmarks/memory.py does the same with a million adds."""
+"""Memory and payloads stay flat. tests/benchmarks/memory.py does the same with more adds."""
 
 import pickle
 from unittest import mock

@@ -1,6 +1,7 @@
 """The fast paths of `add` and `merge` give the results and the errors of the plain ones."""
 
 import pickle
+import random
 from unittest import mock
 
 import numpy as np
@@ -137,3 +138,14 @@ def test_the_packed_means_of_partials_equal_those_merged_one_by_one(drains):
         return driver.reduce()
 
     assert_same(merged(rlm.Mean()), merged(Plain()))
+
+
+def test_numbers_of_any_type_stay_exact_while_the_keys_keep_changing():
+    metrics, chooser, wanted = rlm.Metrics({"*": rlm.Sum()}), random.Random(0), {}
+    for _ in range(1500):
+        keys = chooser.sample(range(30), 3)
+        tree = {f"k{key}": [2**53 + 1, np.float32(0.5), True][key % 3] for key in keys}
+        metrics.add(tree)
+        for key, value in tree.items():
+            wanted[key] = wanted.get(key, 0) + np.array(value).item()
+    assert repr(metrics.reduce()) == repr(wanted)

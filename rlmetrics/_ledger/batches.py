@@ -38,11 +38,9 @@ def summarise(
     name: str, reducer: Reducer, array: Array, weight: Weight, step: int
 ) -> tuple[Any, int, bool]:
     """Return the partial of `array`, how many NaN it skipped, and whether it took anything."""
-    form, weights = reducer._traits.form, None
+    (form, keeps, *_), weights = reducer._traits, None
     if weight is not None and form is not Form.RAW:
-        check_spread(name, np.shape(weight), array.shape)
-        each = weight / max(array.size, 1) if isinstance(weight, float) else weight
-        weights = np.broadcast_to(each, array.shape)
+        weights = _spread(name, weight, array)
     batches: Iterable[tuple[Array, Array | None, int]]
     if form is Form.RAW:
         batches = [(as_rows(array), None, 0)]
@@ -63,12 +61,25 @@ def summarise(
             if values.shape != (0,) or form is Form.RAW:
                 partials.append(reducer.partial(values, kept))
             waiting += len(values)
-            if waiting > reducer._traits.keeps:  # Merged no sooner, the work stays linear.
+            if waiting > keeps and partials[1:]:  # Merged no sooner, the work stays linear.
                 partials, waiting = [merge_all(reducer, partials)], 0
         partial = merge_all(reducer, partials) if partials else reducer.empty()
         return partial if step == NO_STEP else reducer._stamped(partial, step), nans, bool(partials)
     except Exception as error:
         raise in_context(repr(name), error) from error
+
+
+def _spread(name: str, weight: float | Array, array: Array) -> Array:
+    """Give each element of `array` its weight, and copy no more than a block to do so."""
+    if isinstance(weight, float):
+        each = weight / max(array.size, 1)
+        return (
+            np.full(array.shape, each)
+            if array.size <= BLOCK
+            else np.broadcast_to(each, array.shape)
+        )
+    check_spread(name, weight.shape, array.shape)
+    return weight if weight.shape == array.shape else np.broadcast_to(weight, array.shape)
 
 
 def check_spread(name: str, weights: tuple[int, ...], shape: tuple[int, ...]) -> None:

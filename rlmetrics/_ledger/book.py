@@ -1,5 +1,6 @@
 """One worker's values: the interval's ledger, the standing one, and what is known of their keys."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -56,7 +57,7 @@ class Book:
             step = check_step(step)
         if weight is not None:
             weight = check_weight(weight) if type(weight) in PLAIN else read_weight(weight)
-            if type(weight) is not float or not weight:
+            if type(weight) is not float:
                 return self._add_plainly(tree, weight, step)
         if type(tree) is not dict:
             return self._add_plainly(tree, weight, step)
@@ -72,7 +73,8 @@ class Book:
         except layouts.MISFITS:
             numbers = None
         if numbers is None:
-            found = layouts.find(known, tree, self._walk)
+            # Weight 0 makes a string a None, which no layout may learn.
+            found = None if weight == 0 else layouts.find(known, tree, self._walk)
             if found is None or self.known is not known:
                 return self._add_plainly(tree, weight, step)
             (codes, _, rest), numbers = found
@@ -84,11 +86,11 @@ class Book:
 
     def _add_plainly(self, tree: Any, weight: Any, step: int) -> None:
         leaves, row = self._walk(tree, weight)
-        codes, read, rest = layouts.learn(leaves, row, tape=not getattr(weight, "shape", ()))
-        try:
-            numbers = read(row)[0] if rest else read(row)
-        except layouts.MISFITS:  # Such as an integer beyond int64.
-            (codes, _, rest), numbers = layouts.learn(leaves, row, tape=False), bytes(8 * len(row))
+        (codes, rest), numbers = layouts.blank(leaves), bytes(8 * len(row))
+        if not getattr(weight, "shape", ()):  # Else the leaves have no plain numbers.
+            with contextlib.suppress(*layouts.MISFITS):  # Such as an integer beyond int64.
+                packed, read, others = layouts.learn(leaves, row)
+                codes, rest, numbers = packed, others, read(row)[0] if others else read(row)
         self._record(codes, numbers, row, rest, weight, step)
 
     def _record(

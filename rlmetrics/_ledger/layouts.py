@@ -24,6 +24,7 @@ Layout = tuple[bytes, Reader, Rest]
 
 MISFITS = LookupError, TypeError, struct.error
 
+_SORTS = {t: pack_code(0, WHOLE if t in WHOLE_TYPES else FLOAT)[4:] for t in NUMBER_TYPES}
 _LEVELS = 4
 _MOST_LAYOUTS = 512
 _END = object()  # No user has it, so no two layouts have one signature.
@@ -35,6 +36,11 @@ def find(known: Known, tree: dict[Any, Any], walk: Any) -> tuple[Layout, Any] | 
     A new layout comes from `walk`, the plain path to the leaves and their values.
     """
     keys, row = [*tree], [*tree.values()]
+    if len(known.layouts) > _MOST_LAYOUTS // 2:  # Keys keep changing, so learning may not pay.
+        with contextlib.suppress(*MISFITS):
+            types = tuple(map(type, row))
+            sorts = [known.float_code(key)[:4] + _SORTS[kind] for key, kind in zip(keys, types)]
+            return (b"".join(sorts), list, []), packer(types)(*row)
     signature, levels = [*keys], list[list[Any]]()
     while dict in map(type, row) and len(levels) < _LEVELS:
         above, row, level = row, [], []
@@ -68,11 +74,16 @@ def find(known: Known, tree: dict[Any, Any], walk: Any) -> tuple[Layout, Any] | 
         return None
 
 
-def learn(leaves: list[Leaf], row: Sequence[Any], tape: bool = True) -> Layout:
-    """The layout of leaves with values like `row`. Without `tape`, all of them are its rest."""
+def blank(leaves: list[Leaf]) -> tuple[bytes, Rest]:
+    """The codes and the rest of a call none of whose numbers go on the tape."""
+    return b"".join([pack_code(leaf.number, BLANK) for leaf in leaves]), [*enumerate(leaves)]
+
+
+def learn(leaves: list[Leaf], row: Sequence[Any]) -> Layout:
+    """The layout of leaves with values like `row`."""
     types = [*map(type, row)]
-    frameworks = [framework_of(kind) if x.taped else None for x, kind in zip(leaves, types)]
-    if tape and (framework := next(filter(None, frameworks), None)):
+    frameworks = [x.taped and framework_of(kind) for x, kind in zip(leaves, types)]
+    if framework := next(filter(None, frameworks), None):
         places = [
             at for at, each in enumerate(frameworks) if each is framework and not row[at].shape
         ]
@@ -84,13 +95,13 @@ def learn(leaves: list[Leaf], row: Sequence[Any], tape: bool = True) -> Layout:
             if places and all(type(converted[at]) in NUMBER_TYPES for at in places):
                 codes, read, rest = learn(leaves, converted)
                 return codes, lambda values: read(convert(values)), rest
-    plain = [tape and x.taped and kind in NUMBER_TYPES for x, kind in zip(leaves, types)]
+    plain = [x.taped and kind in NUMBER_TYPES for x, kind in zip(leaves, types)]
     sorts = [
         (WHOLE if kind in WHOLE_TYPES else FLOAT) if p else BLANK for p, kind in zip(plain, types)
     ]
     codes = b"".join([pack_code(leaf.number, sort) for leaf, sort in zip(leaves, sorts)])
     rest = [(at, leaf) for at, leaf in enumerate(leaves) if not plain[at]]
-    pack = packer([kind if is_plain else float for is_plain, kind in zip(plain, types)])
+    pack = packer(tuple([kind if is_plain else float for is_plain, kind in zip(plain, types)]))
     if not rest and types.count(float) == len(types):
         return codes, read_floats(len(types)), rest
 
@@ -121,7 +132,7 @@ def _only_at(places: list[int], convert: Reader) -> Reader:
 @functools.lru_cache(maxsize=64)
 def read_floats(count: int) -> Reader:
     # The method returns a float as it is and refuses anything else: a check and a copy in one pass.
-    pack, check = packer([float] * count), float.conjugate
+    pack, check = packer((float,) * count), float.conjugate
 
     def read_one(values: Iterable[Any]) -> bytes:
         (value,) = values

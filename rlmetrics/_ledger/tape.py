@@ -5,8 +5,9 @@ of numbers and a code of 8 more: the leaf's index, and whether the number is a f
 blank. A leaf whose number is blank has a part instead.
 """
 
+import functools
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ pack_code = struct.Struct("<ii").pack
 _FORMATS = {kind: "q" if kind in WHOLE_TYPES else "d" for kind in NUMBER_TYPES} | {np.bool_: "?7x"}
 
 
-def packer(types: Iterable[type]) -> Callable[..., bytes]:
+@functools.lru_cache(maxsize=256)
+def packer(types: tuple[type, ...]) -> Callable[..., bytes]:
     """Packs numbers of these types. It raises `struct.error` for an integer beyond int64."""
     return struct.Struct("<" + "".join(map(_FORMATS.__getitem__, types))).pack

@@ -149,6 +149,8 @@ def hidden_settings(reducer: Reducer) -> Iterator[str]:
 
 def merge_all(reducer: Reducer, partials: Sequence[Any]) -> Any:
     """Merge one or more partials in order."""
+    if len(partials) == 1:
+        return partials[0]
     if len(partials) > 2 and reducer._is_built_in():
         return reducer._merge_many(partials)
     return functools.reduce(reducer.merge, partials)

@@ -42,9 +42,9 @@ def measure(reducer, calls, adds):
 
 
 def main():
-    columns = "Peak kB, 1e5 adds", "1e6 adds", "Payload bytes, 1e5 adds", "1e6 adds"
+    columns = "Peak kB, 2e4 adds", "2e5 adds", "Payload bytes, 2e4 adds", "2e5 adds"
     print_header("memory", "Reducer", "Calls", *columns)
     for (name, reducer), calls in itertools.product(RULES.items(), (same_key, changing_keys)):
         if name != "concat":
-            few, many = (measure(reducer, calls, adds) for adds in (10**5, 10**6))
+            few, many = (measure(reducer, calls, adds) for adds in (20_000, 200_000))
             print_row(reducer, calls.__name__, few[0] // 1000, many[0] // 1000, few[1], many[1])
