@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from rlmetrics._base.checks import describe
-from rlmetrics._base.frameworks import Framework, Region, Sharding, framework_of
+from rlmetrics._base.frameworks import Framework, Region, Sharding, framework_of, whole
 
 Array = npt.NDArray[Any]
 
@@ -101,9 +101,7 @@ def _from_framework(what: str, value: Any, framework: Framework) -> Array:
         pieces = zip(sharding.local, framework.read([*sharding.local.values()]))
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"{what} is an array that cannot be read: {error}") from error
-    return paste([(at, as_array(what, x)) for at, x in pieces], tuple((0, n) for n in value.shape))[
-        0
-    ]
+    return paste([(at, as_array(what, x)) for at, x in pieces], whole(value.shape))[0]
 
 
 def paste(pieces: Sequence[tuple[Region, Array]], region: Region) -> tuple[Array, Array]:

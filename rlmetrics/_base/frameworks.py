@@ -12,6 +12,10 @@ T = TypeVar("T")
 Region = tuple[tuple[int, int], ...]  # A start and a stop for each axis.
 
 
+def whole(shape: Sequence[int]) -> Region:
+    return tuple((0, size) for size in shape)
+
+
 class Sharding(NamedTuple):
     """Where the parts of a global array are."""
 

@@ -15,7 +15,7 @@ from rlmetrics._base.arrays import (
     paste,
     sharding_of,
 )
-from rlmetrics._base.frameworks import Region, Sharding, framework_of, is_away
+from rlmetrics._base.frameworks import Region, Sharding, framework_of, is_away, whole
 from rlmetrics.comm.protocol import Communicator
 
 _AT_HAND = NUMBER_TYPES | {np.ndarray, str, type(None)}
@@ -25,9 +25,6 @@ class Share(NamedTuple):
     shape: tuple[int, ...]  # That of the whole value.
     pieces: list[tuple[Region, Any]]
 
-    def whole(self) -> Region:
-        return tuple((0, size) for size in self.shape)
-
     def rows(self) -> list[Region]:
         """The stretches of whole rows that the pieces lie in, in order."""
         spans: list[tuple[int, int]] = []
@@ -35,7 +32,7 @@ class Share(NamedTuple):
             if spans and start <= spans[-1][1]:
                 start, stop = spans[-1][0], max(stop, spans.pop()[1])
             spans.append((start, stop))
-        return [(span, *self.whole()[1:]) for span in spans] if self.shape else [()]
+        return [(span, *whole(self.shape[1:])) for span in spans] if self.shape else [()]
 
     def covers(self, region: Region) -> bool:
         held = sum(_overlap(region, at) for at, _ in self.pieces)
@@ -90,7 +87,7 @@ def share_of(what: str, value: Any, comm: Communicator | None, depth: int = 0) -
         sharding = sharding_of(what, value)
     shape = tuple(value.shape)
     if sharding is None:
-        return Share(shape, [(tuple((0, size) for size in shape), value)])
+        return Share(shape, [(whole(shape), value)])
     own = sharding.local if comm is None else _own_regions(what, sharding, comm)
     return Share(shape, [(at, sharding.local[at]) for at in sorted(own) if _overlap(at, at)])
 

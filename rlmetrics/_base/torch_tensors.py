@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.frameworks import Region, Sharding, grouped
+from rlmetrics._base.frameworks import Region, Sharding, grouped, whole
 
 torch: Any = import_optional("torch", extra="torch")
 
@@ -46,7 +46,7 @@ def _holders(
 ) -> dict[Region, frozenset[int]]:
     holders: dict[Region, set[int]] = {}
     for rank, coordinates in zip(ranks, itertools.product(*map(range, mesh))):
-        region = [(0, size) for size in shape]
+        region = [*whole(shape)]
         for placement, index, parts in zip(placements, coordinates, mesh):
             if type(placement).__name__ == "Shard":
                 start, stop = region[placement.dim]

@@ -24,7 +24,8 @@ Layout = tuple[bytes, Reader, Rest]
 
 MISFITS = LookupError, TypeError, struct.error
 
-_SORTS = {t: pack_code(0, WHOLE if t in WHOLE_TYPES else FLOAT)[4:] for t in NUMBER_TYPES}
+_SORT_OF = {kind: WHOLE if kind in WHOLE_TYPES else FLOAT for kind in NUMBER_TYPES}
+_CODE_ENDS = {kind: pack_code(0, sort)[4:] for kind, sort in _SORT_OF.items()}
 _LEVELS = 4
 _MOST_LAYOUTS = 512
 _END = object()  # No user has it, so no two layouts have one signature.
@@ -39,8 +40,8 @@ def find(known: Known, tree: dict[Any, Any], walk: Any) -> tuple[Layout, Any] | 
     if len(known.layouts) > _MOST_LAYOUTS // 2:  # Keys keep changing, so learning may not pay.
         with contextlib.suppress(*MISFITS):
             types = tuple(map(type, row))
-            sorts = [known.float_code(key)[:4] + _SORTS[kind] for key, kind in zip(keys, types)]
-            return (b"".join(sorts), list, []), packer(types)(*row)
+            parts = [known.float_code(k)[:4] + _CODE_ENDS[kind] for k, kind in zip(keys, types)]
+            return (b"".join(parts), list, []), packer(types)(*row)
     signature, levels = [*keys], list[list[Any]]()
     while dict in map(type, row) and len(levels) < _LEVELS:
         above, row, level = row, [], []
@@ -96,9 +97,7 @@ def learn(leaves: list[Leaf], row: Sequence[Any]) -> Layout:
                 codes, read, rest = learn(leaves, converted)
                 return codes, lambda values: read(convert(values)), rest
     plain = [x.taped and kind in NUMBER_TYPES for x, kind in zip(leaves, types)]
-    sorts = [
-        (WHOLE if kind in WHOLE_TYPES else FLOAT) if p else BLANK for p, kind in zip(plain, types)
-    ]
+    sorts = [_SORT_OF[kind] if is_plain else BLANK for is_plain, kind in zip(plain, types)]
     codes = b"".join([pack_code(leaf.number, sort) for leaf, sort in zip(leaves, sorts)])
     rest = [(at, leaf) for at, leaf in enumerate(leaves) if not plain[at]]
     pack = packer(tuple([kind if is_plain else float for is_plain, kind in zip(plain, types)]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlmetrics._base.arrays import as_array, paste, sharding_of, snapshot
-from rlmetrics._base.frameworks import Framework, framework_of, is_away
+from rlmetrics._base.frameworks import Framework, framework_of, is_away, whole
 from rlmetrics._base.shares import Share, any_away, share_of
 from rlmetrics._ledger.batches import Weight, check_spread, check_weight
 from rlmetrics._ledger.keys import NUMBER, Leaf
@@ -39,7 +39,7 @@ def read_weight(weight: Any) -> Weight | Share:
     """A weight that is on a device, or sharded, is checked once it is read."""
     if any_away([weight]):
         share = share_of("weight", weight, None)
-        if any(is_away(piece) for _, piece in share.pieces) or not share.covers(share.whole()):
+        if any(is_away(piece) for _, piece in share.pieces) or not share.covers(whole(share.shape)):
             return share
     return check_weight(weight)
 
@@ -159,7 +159,7 @@ def weight_of(call: Waiting) -> Share | float | None:
 
 def unpack(share: Share, weight: Share | float | None, spread: bool) -> tuple[Any, Weight]:
     """A leaf's values on this rank, and a weight for those alone."""
-    if not isinstance(weight, Share) and [at for at, _ in share.pieces] == [share.whole()]:
+    if not isinstance(weight, Share) and [at for at, _ in share.pieces] == [whole(share.shape)]:
         return share.pieces[0][1], weight
     values, own = share.gathered()
     if isinstance(weight, Share):
@@ -170,9 +170,7 @@ def unpack(share: Share, weight: Share | float | None, spread: bool) -> tuple[An
             block = paste(weight.pieces, weight.under(region))[0]
             blocks.append(np.broadcast_to(block, [stop - start for start, stop in region]))
         return values, np.concatenate(blocks) * own
-    if own.all():
-        whole = values.size == math.prod(share.shape)
-        return values, weight if whole or not weight else weight * values.size / math.prod(
-            share.shape
-        )
-    return values, own * (1.0 if weight is None else weight / math.prod(share.shape))
+    size = math.prod(share.shape)
+    if not own.all():
+        return values, own * (1.0 if weight is None else weight / size)
+    return values, weight * values.size / size if weight and values.size != size else weight
