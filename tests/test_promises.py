@@ -1,8 +1,8 @@
 """Programs written against a release keep working, and what they stored still opens.
 
-The fixtures were made by commit c45ea1c, and are never made again. Beside each test is what the
-stored object had been given. The states and line logs of format 1 are read in test_state.py and
-sinks/test_line_logs.py.
+The fixtures in release_4d14783/ were made by that commit, and the others by c45ea1c. None is ever
+made again. Beside each test is what the stored object had been given. The states and line logs of
+c45ea1c are read in stateful/test_state.py and sinks/test_line_logs.py.
 """
 
 import inspect
@@ -19,11 +19,19 @@ from tests.stored_subclasses import Count, Range, Rounded, Scaled, Total
 from tests.support import NAN, ROOT, Clock, assert_same, need
 
 FIXTURES = ROOT / "tests/fixtures"
-SIGNATURES = json.loads((FIXTURES / "signatures_format_1.json").read_text())
+SECOND_RELEASE = FIXTURES / "release_4d14783"
+SIGNATURES = {
+    "c45ea1c": json.loads((FIXTURES / "signatures_format_1.json").read_text()),
+    "4d14783": json.loads((SECOND_RELEASE / "signatures.json").read_text()),
+}
 
 
 def stored(name):
     return pickle.loads((FIXTURES / f"pickles_format_1/{name}.pickle").read_bytes())
+
+
+def stored_by_second_release(name):
+    return pickle.loads((SECOND_RELEASE / f"{name}.pickle").read_bytes())
 
 
 def parameters_of(function):
@@ -51,10 +59,13 @@ def breaks(old, new):
             yield f"{name} is new and required"
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_every_released_call_still_fits(name):
+@pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release in SIGNATURES for name in SIGNATURES[release]]
+)
+def test_every_released_call_still_fits(release, name):
     first, *members = name.split(".")
-    value, released = getattr(rlm, first, None) or getattr(testing, first), SIGNATURES[name]
+    value = getattr(rlm, first, None) or getattr(testing, first)
+    released = SIGNATURES[release][name]
     for member in members:
         value = getattr(value, member)
     if "parameters" in released:
@@ -194,3 +205,96 @@ def test_an_event_log_is_rewound_and_continued(tmp_path):
 def test_a_checkpoint_is_found(tmp_path):
     (tmp_path / "model-000000000100.pt").write_text("weights")
     assert rlm.Checkpoints(tmp_path, print, suffix=".pt").latest().read_text() == "weights"
+
+
+def rules_with_views():
+    views = {
+        "new": rlm.Stats(),
+        "recent": rlm.Window(3),
+        "best": rlm.Lifetime(rlm.Max()),
+        "scaled": Scaled(10),
+    }
+    return {"return": views, "lr": rlm.Last()}
+
+
+def test_a_state_with_views():
+    # "return" got 1, 9 and NaN in one interval. In the next, at step 7, it got 2, which was drained
+    # and merged back, and then 4 and NaN.
+    metrics = rlm.Metrics(rules_with_views())
+    metrics.load_state_dict(json.loads((SECOND_RELEASE / "state_with_views.json").read_text()))
+    assert metrics.skipped_nans == {"return": 1}
+    metrics.add({"return": 6}, step=7)
+    new = {"mean": 4.0, "std": (8 / 3) ** 0.5, "min": 2.0, "max": 6.0, "count": 3}
+    views = {"new": new, "recent": 4.0, "best": 9.0, "scaled": 40.0}
+    assert_same(metrics.reduce(), {"return": views, "lr": 0.5, "phase": "eval", "none": None})
+    assert metrics.skipped_nans == {"return": 1}
+
+
+def test_a_pickled_metrics_with_its_timer():
+    # Every key got 1 and 2 in an interval of two seconds, and then 4 and NaN in one second.
+    metrics, timer, clock, empty = stored_by_second_release("metrics")
+    with timer:
+        clock.now += 1
+    stats = {"mean": 4.0, "std": NAN, "min": 4.0, "max": 4.0, "count": 1}
+    views = {"new": {**stats, "std": 0.0}, "recent": 7 / 3, "best": 4.0, "scaled": 40.0}
+    wanted = {
+        **dict.fromkeys(["mean", "rows", "low", "high", "sum", "last", "best", "newest"], 4.0),
+        **{"stats": stats, "concat": np.array([4, NAN]), "quantiles": {"p50": 4.0}, "rate": 2.0},
+        **{"ema": 2.75, "window": 7 / 3, "tail": np.array([4, NAN]), "ever": 7.0, "scaled": 40.0},
+        **{"count": 1, "range": 0.0, "rounded": 2.3, "total": 4.0, "inside": 70 / 3},
+        **{"return": views, "lr": 4.0, "a": {7: "é", "none": None}, "seconds": 1.0},
+    }
+    assert_same(metrics.reduce(), wanted)
+    assert (metrics.label, metrics.skipped_nans["mean"]) == ("mine", 1)
+    assert empty.reduce() == {}
+
+
+# The sinks and Checkpoints were stored with paths under "run", relative to the working folder.
+
+
+def test_a_pickled_logger(tmp_path, monkeypatch, capsys):
+    # It logged 100 steps after two seconds. A second later, it had 50 more and a loss of 3.
+    monkeypatch.chdir(tmp_path)
+    logger, metrics, clock = stored_by_second_release("logger")
+    metrics.add({"steps": 50, "loss": 5})
+    clock.now += 1
+    row = logger.log(200)
+    wanted = {"steps": 200, "loss": 4, "iteration": 1, "time/elapsed": 4, "time/interval": 2}
+    assert {name: row[name] for name in wanted} == wanted
+    assert (tmp_path / "run/log.csv").read_text().splitlines()[1].startswith("200,200,4.0,1,")
+    assert json.loads((tmp_path / "run/log.jsonl").read_text()) == {"step": 200, **row}
+    assert capsys.readouterr().out.startswith("step 200 of 1,000")
+
+
+def test_pickled_sinks(tmp_path, monkeypatch, capsys):
+    # Each had written one row, at step 100.
+    reader = need("tensorboard.backend.event_processing.event_accumulator").EventAccumulator
+    monkeypatch.chdir(tmp_path)
+    for sink in stored_by_second_release("sinks"):
+        sink({"x": 2}, 200)
+    assert (tmp_path / "run/log.csv").read_text() == "step,x\n200,2\n"
+    assert (tmp_path / "run/log.jsonl").read_text() == '{"step": 200, "x": 2}\n'
+    assert capsys.readouterr().out.startswith("step 200 of 1,000")
+    assert [(e.step, e.value) for e in reader("run/events").Reload().Scalars("x")] == [(200, 2)]
+
+
+def test_pickled_checkpoints(tmp_path, monkeypatch):
+    # It keeps two files, and writes "weights" into each.
+    monkeypatch.chdir(tmp_path)
+    checkpoints = stored_by_second_release("checkpoints")
+    paths = [checkpoints.save(step) for step in (1, 2, 3)]
+    assert [path.exists() for path in paths] == [False, True, True]
+    assert checkpoints.latest().name == "policy-000000000003.txt"
+    assert checkpoints.latest().read_text() == "weights"
+
+
+def test_the_other_pickles_of_the_second_release():
+    # The Normalizer had [1, 10] and [3, 30] before a sync, then [5, 20]. Env 1 ended on the first
+    # step, with rewards of [1, 2]. The builder had one step, with an alpha of [1.0].
+    normalizer, episodes, builder = stored_by_second_release("others")
+    assert normalizer([3.0, 20.0]).tolist() == [0, 0]
+    assert normalizer.drain().mean.tolist() == [5, 20]
+    ended = episodes.step([1, 0], [True, False])
+    assert ended == {0: {"return": 2, "length": 2, "truncated": False}}
+    builder.add_learn_on_batch_results({"alpha": np.array([3.0])})
+    assert_same(builder.finalize(), {"default_policy": {"alpha": np.array([2.0])}})
