@@ -1,47 +1,12 @@
 """Metrics for RL trainers: the number you log is the one you would get in a single process.
 
 The names in `__all__`, here and in `rlmetrics.testing`, are the public API. Submodules are not.
+Each name loads at its first use, so the small functions come without the rest.
 """
 
-from rlmetrics._ledger.partial import Partial
-from rlmetrics.comm.collective import allgather_flat, flatten_lists
-from rlmetrics.comm.jax import JaxComm
-from rlmetrics.comm.protocol import Communicator, LocalComm
-from rlmetrics.comm.threads import ThreadComm
-from rlmetrics.comm.torch import TorchComm
-from rlmetrics.intervals import (
-    Every,
-    EverySeconds,
-    contains_multiple,
-    count_multiples,
-    split_evenly,
-)
-from rlmetrics.metrics import Metrics
-from rlmetrics.moments import Moments, nanmean, nanmoments, standardize
-from rlmetrics.reducers.base import Reducer
-from rlmetrics.reducers.basic import Max, Mean, Min, Stats, Sum
-from rlmetrics.reducers.concat import Concat
-from rlmetrics.reducers.quantiles import Quantiles
-from rlmetrics.reducers.recent import Last, Window
-from rlmetrics.reducers.standing import Ema, Lifetime, Rate
-from rlmetrics.sinks._rows import Sink
-from rlmetrics.sinks.console import Console
-from rlmetrics.sinks.csv import CSV
-from rlmetrics.sinks.jsonl import JSONL
-from rlmetrics.sinks.tensorboard import TensorBoard
-from rlmetrics.towers.builder import (
-    DEFAULT_POLICY_ID,
-    LEARNER_INFO,
-    LEARNER_STATS_KEY,
-    LearnerInfoBuilder,
-)
-from rlmetrics.towers.leaf import all_tower_reduce
-from rlmetrics.towers.pure import reduce_towers
-from rlmetrics.training.checkpoints import Checkpoints
-from rlmetrics.training.episodes import Episodes
-from rlmetrics.training.logger import Logger
-from rlmetrics.training.normalizer import Normalizer
-from rlmetrics.trees import flatten_tree
+from typing import TYPE_CHECKING
+
+from rlmetrics._base.lazy import load_on_first_use
 
 __version__ = "0.2.0"
 
@@ -95,3 +60,82 @@ __all__ = [
     "split_evenly",
     "standardize",
 ]
+
+_EXPORTS = {
+    "_ledger.partial": ["Partial"],
+    "comm.collective": ["allgather_flat", "flatten_lists"],
+    "comm.jax": ["JaxComm"],
+    "comm.protocol": ["Communicator", "LocalComm"],
+    "comm.threads": ["ThreadComm"],
+    "comm.torch": ["TorchComm"],
+    "intervals": ["Every", "EverySeconds", "contains_multiple", "count_multiples", "split_evenly"],
+    "metrics": ["Metrics"],
+    "moments": ["Moments", "nanmean", "nanmoments", "standardize"],
+    "reducers.base": ["Reducer"],
+    "reducers.basic": ["Max", "Mean", "Min", "Stats", "Sum"],
+    "reducers.concat": ["Concat"],
+    "reducers.quantiles": ["Quantiles"],
+    "reducers.recent": ["Last", "Window"],
+    "reducers.standing": ["Ema", "Lifetime", "Rate"],
+    "sinks._rows": ["Sink"],
+    "sinks.console": ["Console"],
+    "sinks.csv": ["CSV"],
+    "sinks.jsonl": ["JSONL"],
+    "sinks.tensorboard": ["TensorBoard"],
+    "towers.builder": [
+        "DEFAULT_POLICY_ID",
+        "LEARNER_INFO",
+        "LEARNER_STATS_KEY",
+        "LearnerInfoBuilder",
+    ],
+    "towers.leaf": ["all_tower_reduce"],
+    "towers.pure": ["reduce_towers"],
+    "training.checkpoints": ["Checkpoints"],
+    "training.episodes": ["Episodes"],
+    "training.logger": ["Logger"],
+    "training.normalizer": ["Normalizer"],
+    "trees": ["flatten_tree"],
+}
+
+if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a misspelled name.
+    from rlmetrics._ledger.partial import Partial
+    from rlmetrics.comm.collective import allgather_flat, flatten_lists
+    from rlmetrics.comm.jax import JaxComm
+    from rlmetrics.comm.protocol import Communicator, LocalComm
+    from rlmetrics.comm.threads import ThreadComm
+    from rlmetrics.comm.torch import TorchComm
+    from rlmetrics.intervals import (
+        Every,
+        EverySeconds,
+        contains_multiple,
+        count_multiples,
+        split_evenly,
+    )
+    from rlmetrics.metrics import Metrics
+    from rlmetrics.moments import Moments, nanmean, nanmoments, standardize
+    from rlmetrics.reducers.base import Reducer
+    from rlmetrics.reducers.basic import Max, Mean, Min, Stats, Sum
+    from rlmetrics.reducers.concat import Concat
+    from rlmetrics.reducers.quantiles import Quantiles
+    from rlmetrics.reducers.recent import Last, Window
+    from rlmetrics.reducers.standing import Ema, Lifetime, Rate
+    from rlmetrics.sinks._rows import Sink
+    from rlmetrics.sinks.console import Console
+    from rlmetrics.sinks.csv import CSV
+    from rlmetrics.sinks.jsonl import JSONL
+    from rlmetrics.sinks.tensorboard import TensorBoard
+    from rlmetrics.towers.builder import (
+        DEFAULT_POLICY_ID,
+        LEARNER_INFO,
+        LEARNER_STATS_KEY,
+        LearnerInfoBuilder,
+    )
+    from rlmetrics.towers.leaf import all_tower_reduce
+    from rlmetrics.towers.pure import reduce_towers
+    from rlmetrics.training.checkpoints import Checkpoints
+    from rlmetrics.training.episodes import Episodes
+    from rlmetrics.training.logger import Logger
+    from rlmetrics.training.normalizer import Normalizer
+    from rlmetrics.trees import flatten_tree
+else:
+    __getattr__, __dir__ = load_on_first_use(__name__, _EXPORTS)

@@ -7,19 +7,19 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsInt, TypeVar
 
-from rlmetrics._base import codec, states
 from rlmetrics._base.arrays import Values
 from rlmetrics._base.checks import check_callable, describe
-from rlmetrics._base.locks import Lock
 from rlmetrics._base.records import unnamed
 from rlmetrics._ledger.book import Book
-from rlmetrics._ledger.feed import Box, Feed, Finish
 from rlmetrics._ledger.ledger import Ledger
 from rlmetrics._ledger.partial import Partial, check_same_rules, freeze
 from rlmetrics._ledger.pooling import History, Offer, Pool
 from rlmetrics._ledger.rules import Rule, Rules, label_of
 from rlmetrics._ledger.saving import load_ledger, save_ledger
-from rlmetrics._ledger.timer import Timer
+from rlmetrics._stateful import codec, envelope
+from rlmetrics._stateful.feed import Box, Feed, Finish
+from rlmetrics._stateful.locks import Lock
+from rlmetrics._stateful.timer import Timer
 from rlmetrics.comm.protocol import Communicator, LocalComm, check_travels, resolve
 from rlmetrics.reducers.base import THIS_WORKER
 from rlmetrics.trees import Tree, plain_key
@@ -199,19 +199,19 @@ class Metrics:
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in JSON types only. Right after `reduce`, any rank's serves all."""
         parts, _ = self._save(codec.encode)
-        return states.seal("Metrics", self._comm, **parts)
+        return envelope.seal("Metrics", self._comm, **parts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a saved state. Every rank must load one from the same moment.
 
         What the saving rank had not yet shared is restored on that rank number alone.
         """
-        states.check("Metrics", state)
+        envelope.check("Metrics", state)
         book, shared = self._load(state, codec.decode, check=True), state["shared"]
-        if not states.owns(state, self._comm):
+        if not envelope.owns(state, self._comm):
             book.ledger = Ledger()
-        states.warn_if_inexact(state, self._comm, "reduce or log")
-        history = History(shared["rounds"], states.digest(shared))
+        envelope.warn_if_inexact(state, self._comm, "reduce or log")
+        history = History(shared["rounds"], envelope.digest(shared))
         self._replace(book, state["extra"]["seconds"], history, dict(shared["skipped_nans"]))
 
     def _save(self, encode: Callable[[Any], Any]) -> tuple[dict[str, Any], dict[str, Any]]:

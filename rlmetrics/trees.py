@@ -4,13 +4,16 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
 from rlmetrics._base.checks import describe
 
+T = TypeVar("T")
+
 Path = tuple[str | int, ...]
+Children = Iterable[tuple[Any, Any]]
 
 
 class _Dataclass(Protocol):
@@ -26,19 +29,24 @@ Tree = Mapping[Any, Any] | tuple[Any, ...] | _Dataclass | _Attrs
 MAX_DEPTH = 64
 
 
-def children(node: Any, structs: bool = True) -> Iterable[tuple[Any, Any]] | None:
-    """The keys and values of a branch, or None for a leaf.
+def children(node: Any, open_dataclasses: bool = True) -> Children | None:
+    """Return the keys and values of a branch, or None for a leaf.
 
-    Mappings and named tuples are branches. With `structs`, so are dataclass and attrs instances.
+    Mappings and named tuples are branches, and by default so are dataclass and attrs instances.
     """
-    if isinstance(node, Mapping):
+    if isinstance(node, dict):
         return node.items()
+    if isinstance(node, Mapping):
+        # A TensorDict iterates over its batch, and its `items` leave strings in their wrappers.
+        return [(key, node[key]) for key in node.keys()]  # noqa: SIM118
     if isinstance(node, tuple):
         # Named tuples that are made in C, such as what `torch.max` returns, have no `_fields`.
         fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", None)
         return None if fields is None else zip(fields, node)
-    names = _field_names(node.__class__) if structs else None
-    return None if names is None else [(name, getattr(node, name)) for name in names]
+    names = _field_names(node.__class__) if open_dataclasses else None
+    if names is None:
+        return None
+    return [(name, getattr(node, name)) for name in names]
 
 
 @functools.lru_cache(maxsize=256)
@@ -47,12 +55,13 @@ def _field_names(kind: Any) -> list[str] | None:
         return None
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
-    return (
-        [field.name for field in kind.__attrs_attrs__] if hasattr(kind, "__attrs_attrs__") else None
-    )
+    if hasattr(kind, "__attrs_attrs__"):
+        return [field.name for field in kind.__attrs_attrs__]
+    return None
 
 
 def name_of(path: tuple[Any, ...], sep: str = "/") -> str:
+    """Return the keys of `path`, joined by `sep`."""
     return sep.join(map(str, path))
 
 
@@ -75,63 +84,79 @@ def plain_key(parent: Path, key: Any) -> str | int:
     raise TypeError(f"Keys must be str or int, got {describe(key)}{where}.")
 
 
+def leaves(tree: Any, open_dataclasses: bool = True) -> list[tuple[Path, Any]]:
+    """Return the path and value of each leaf, in the order given."""
+    top = children(tree)
+    if top is None:
+        raise TypeError(
+            f"tree must be a mapping, a named tuple or a dataclass, got {describe(tree)}."
+        )
+    found: list[tuple[Path, Any]] = []
+    _collect((), top, open_dataclasses, found)
+    return found
+
+
 def _collect(
-    parent: Path, items: Iterable[tuple[Any, Any]], structs: bool, found: list[Any]
+    parent: Path, items: Children, open_dataclasses: bool, found: list[tuple[Path, Any]]
 ) -> None:
     for key, value in items:
-        path = (*parent, key if type(key) is str else plain_key(parent, key))
-        below = None if type(value) is float else children(value, structs)
+        path = (*parent, plain_key(parent, key))
+        below = None if type(value) is float else children(value, open_dataclasses)
         if below is None:
             found.append((path, value))
         else:
             check_depth(path)
-            _collect(path, below, structs, found)
-
-
-def leaves(tree: Any, structs: bool = True) -> list[tuple[Path, Any]]:
-    """The path and value of each leaf, in the order given."""
-    items, found = children(tree), list[tuple[Path, Any]]()
-    if items is None:
-        raise TypeError(
-            f"tree must be a mapping, a named tuple or a dataclass, got {describe(tree)}."
-        )
-    _collect((), items, structs, found)
-    return found
-
-
-def put(tree: dict[Any, Any], path: Path, value: Any) -> None:
-    """Put `value` into nested dicts. Anything else takes the place of a None."""
-    for key in path[:-1]:
-        if tree.get(key) is None:
-            tree[key] = {}
-        tree = tree[key]
-    if tree.get(path[-1]) is None:
-        tree[path[-1]] = value
+            _collect(path, below, open_dataclasses, found)
 
 
 def nest(items: Iterable[tuple[Path, Any]]) -> dict[Any, Any]:
-    """Build nested dicts from paths and values."""
+    """Build nested dicts from paths and values. Anything else takes the place of a None."""
     tree: dict[Any, Any] = {}
     for path, value in items:
-        put(tree, path, value)
+        branch = tree
+        for key in path[:-1]:
+            if branch.get(key) is None:
+                branch[key] = {}
+            branch = branch[key]
+        if branch.get(path[-1]) is None:
+            branch[path[-1]] = value
     return tree
 
 
-def flatten_tree(tree: Tree, sep: str = "/") -> dict[str, Any]:
-    """Return `{name: leaf}`, where a name is the leaf's path joined by `sep`.
+def by_name(items: Iterable[tuple[Path, T]], sep: str = "/") -> dict[str, T]:
+    """Return the values under the names of their paths, no two of which may be the same."""
+    flat: dict[str, T] = {}
+    for path, value in items:
+        name = name_of(path, sep)
+        if name in flat:
+            raise same_name_error(name)
+        flat[name] = value
+    return flat
 
-    The leaves are the objects that were given, and a dataclass within the tree is one of them.
-    Two paths with one name are a `ValueError`.
+
+def same_name_error(name: str, paths: str = "") -> ValueError:
+    """Return the error for two paths with one name. `paths` may say which they are."""
+    detail = f": {paths}" if paths else ""
+    return ValueError(f"Two paths have the name {name!r}{detail}. Give one of them another key.")
+
+
+def flatten_tree(tree: Tree, sep: str = "/") -> dict[str, Any]:
+    """Return the leaves of nested dicts in one flat dict.
+
+    Args:
+        tree: Nested mappings or named tuples, with `str` or `int` keys. It may be a dataclass, but
+            a dataclass inside it is a leaf.
+        sep: What joins the keys of a path into a name.
+
+    Returns:
+        `{name: leaf}` in the order given. The leaves are the objects themselves, not copies.
+
+    Raises:
+        ValueError: If two paths have one name.
 
     >>> flatten_tree({"policy": {"loss": 0.5}, "lr": 0.1})
     {'policy/loss': 0.5, 'lr': 0.1}
     """
     if not isinstance(sep, str):
         raise TypeError(f"sep must be a string, got {describe(sep)}.")
-    flat: dict[str, Any] = {}
-    for path, leaf in leaves(tree, structs=False):
-        name = name_of(path, sep)
-        if name in flat:
-            raise ValueError(f"Two paths have the name {name!r}. Give one of them another key.")
-        flat[name] = leaf
-    return flat
+    return by_name(leaves(tree, open_dataclasses=False), sep)

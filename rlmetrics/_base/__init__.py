@@ -1,1 +1,1 @@
-"""Helpers that the whole package stands on: arrays, checks, moment arithmetic, states, files."""
+"""What the whole package stands on: checks, arrays, weights and the arithmetic of moments."""

@@ -13,8 +13,9 @@ from typing import Any, Protocol, SupportsFloat
 import numpy as np
 import numpy.typing as npt
 
+from rlmetrics._base.adapter import Framework, Region, Sharding, whole
 from rlmetrics._base.checks import describe
-from rlmetrics._base.frameworks import Framework, Region, Sharding, framework_of, whole
+from rlmetrics._base.frameworks import framework_of
 
 Array = npt.NDArray[Any]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rlmetrics._base.adapter import Region, Sharding, grouped
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.frameworks import Region, Sharding, grouped
 
 jax: Any = import_optional("jax", extra="jax")
 
@@ -64,7 +64,7 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
     return tuple(part.indices(size)[:2] for part, size in zip(index, shape))
 
 
-def is_away(array: Any) -> bool:
+def is_remote(array: Any) -> bool:
     if not _CAN_COPY:
         return not array.is_fully_addressable
     return array.is_deleted() or not (array.is_ready() and all(_where(array.sharding)))
@@ -78,9 +78,15 @@ def _where(layout: Any) -> tuple[bool, bool]:
 
 def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
     for array in arrays:
-        if type(array).__name__ != "ArrayImpl" or array.shape or is_away(array):
+        if type(array).__name__ != "ArrayImpl" or array.shape or is_remote(array):
             raise TypeError
         yield np.asarray(array).item()
+
+
+def as_number(value: Any) -> Any:
+    if type(value).__name__ != "ArrayImpl" or value.shape or is_remote(value):
+        return value
+    return value if value.dtype.kind == "c" else np.asarray(value).item()
 
 
 def place(array: Any) -> Hashable:

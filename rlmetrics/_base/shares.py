@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlmetrics._base.adapter import Region, Sharding, whole
 from rlmetrics._base.arrays import (
     NUMBER_TYPES,
     Array,
@@ -15,7 +16,7 @@ from rlmetrics._base.arrays import (
     paste,
     sharding_of,
 )
-from rlmetrics._base.frameworks import Region, Sharding, framework_of, is_away, whole
+from rlmetrics._base.frameworks import framework_of, is_remote
 from rlmetrics.comm.protocol import Communicator
 
 _AT_HAND = NUMBER_TYPES | {np.ndarray, str, type(None)}
@@ -68,7 +69,7 @@ def any_away(values: Sequence[Any], depth: int = 0) -> bool:
     kinds = set(map(type, values))
     if kinds <= _AT_HAND:
         return False
-    if any(map(framework_of, kinds)) and any(map(is_away, values)):
+    if any(map(framework_of, kinds)) and any(map(is_remote, values)):
         return True
     lists = filter(_is_list, values) if any(issubclass(kind, Sequence) for kind in kinds) else ()
     return depth < 4 and any(any_away(items, depth + 1) for items in lists)

@@ -10,14 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from rlmetrics._base.adapter import Region, Sharding, grouped, whole
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.frameworks import Region, Sharding, grouped, whole
 
 torch: Any = import_optional("torch", extra="torch")
 
 _is_cpu = operator.attrgetter("is_cpu")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _CPU_BUILD = hasattr(torch, "accelerator") and torch.accelerator.current_accelerator() is None
+_REAL_TYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.bfloat16, torch.float16, torch.float32, torch.float64}
+)
 _WHOLE = "Call full_tensor() on every rank first."
 
 
@@ -69,7 +73,7 @@ def _plain(array: Any) -> Any:
     return array if array.layout is torch.strided else array.to_dense()
 
 
-def is_away(array: Any) -> bool:
+def is_remote(array: Any) -> bool:
     return not (array.is_cpu and type(array) in _PLAIN)
 
 
@@ -86,6 +90,15 @@ def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
         raise TypeError from None
 
 
+def as_number(value: Any) -> Any:
+    if type(value) in _PLAIN and value.is_cpu and value.dtype in _REAL_TYPES and not value.ndim:
+        try:
+            return value.item()
+        except RuntimeError:  # Such as inside `vmap`. Reading it as an array will say so.
+            pass
+    return value
+
+
 def place(array: Any) -> Hashable:
     return array.device, array.dtype
 
@@ -99,7 +112,7 @@ def copy(array: Any) -> Any:
 
 
 def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
-    if len(arrays) == 1 and not is_away(arrays[0]):
+    if len(arrays) == 1 and not is_remote(arrays[0]):
         with contextlib.suppress(TypeError):  # Sparse, or of a type that numpy lacks.
             return [arrays[0].numpy(force=True)]
     found = {}

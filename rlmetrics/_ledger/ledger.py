@@ -9,7 +9,7 @@ from rlmetrics._base.arrays import as_python
 from rlmetrics._base.checks import in_context
 from rlmetrics._ledger.keys import NOTHING, Key
 from rlmetrics.reducers.base import Form, merge_all
-from rlmetrics.trees import put
+from rlmetrics.trees import nest
 
 _MOST_SPANS = 1024
 
@@ -100,7 +100,7 @@ class Ledger:
 
     def settle(self, interval: "Ledger", seconds: float) -> tuple[dict[Any, Any], "Ledger"]:
         """The results of `interval` on top of these standing values, and what stands after it."""
-        keys, partials, standing, results = interval.keys, interval.partials, Ledger(), {}
+        keys, partials, standing, results = interval.keys, interval.partials, Ledger(), []
         if self.keys:  # They merge first, but do not push in front of the interval's keys.
             standing.keys = dict(self.keys)
             keys, partials = keys | self.keys, self.partials | self.changes_for(interval).partials
@@ -108,9 +108,6 @@ class Ledger:
             partial, place = partials[slot], key.place
             if key.is_mean and partial[1]:
                 result = partial[0] / partial[1]
-                if len(place) == 1:
-                    results[place[0]] = result
-                    continue
             else:
                 try:
                     result = _fresh(key.reducer._result_after(partial, seconds))
@@ -119,8 +116,8 @@ class Ledger:
                         standing.partials[slot] = key.reducer._carried(partial)
                 except Exception as error:
                     raise in_context(repr(key.name), error) from error
-            put(results, place, None if key.address[1] == NOTHING else result)
-        return results, standing
+            results.append((place, None if key.address[1] == NOTHING else result))
+        return nest(results), standing
 
 
 def merged(key: Key, partials: Sequence[Any], where: str = "") -> Any:

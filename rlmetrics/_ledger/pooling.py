@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rlmetrics._base.states import check_same_history
 from rlmetrics._ledger.keys import Address, ClashError, Key, Outline, keys_at
 from rlmetrics._ledger.ledger import Ledger
 from rlmetrics._ledger.partial import Partial, check_same_rules, freeze, thaw
 from rlmetrics._ledger.rules import Rules
+from rlmetrics._stateful.envelope import check_same_history
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, LocalComm
 

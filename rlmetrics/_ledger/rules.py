@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rlmetrics._base.checks import describe
+from rlmetrics._reduction.patterns import compile_pattern
 from rlmetrics.reducers.base import Reducer, hidden_settings
 from rlmetrics.reducers.basic import Max, Mean, Min
 
@@ -19,29 +20,6 @@ _DEFAULTS: dict[str, Reducer] = {
     **dict.fromkeys(["max_*", "*_max", "max"], Max()),
     "**": Mean(),
 }
-
-_TOKEN = re.compile(r"(?<![^/])\*\*/|\*\*|\[!?[^\]/]+\]|.", re.DOTALL)
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-
-
-@functools.lru_cache(maxsize=1024)
-def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """Translate a glob to an expression that matches the whole of each name that the glob fits."""
-    start = "" if pattern.startswith("/") else "(?:.*/)?"
-    body = "".join(map(_translate, _TOKEN.findall(pattern.removeprefix("/"))))
-    try:
-        return re.compile(start + body, re.DOTALL)
-    except re.error as error:
-        raise ValueError(f"The pattern {pattern!r} is not a valid glob: {error.msg}.") from None
-
-
-def _translate(token: str) -> str:
-    if token in _WILDCARDS:
-        return _WILDCARDS[token]
-    if len(token) == 1 or token == "[!]":
-        return re.escape(token)
-    members = re.escape(token[1:-1].removeprefix("!")).replace(r"\-", "-")
-    return f"[^/{members}]" if token[1] == "!" else f"[{members}]"
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlmetrics._base.adapter import Framework, whole
 from rlmetrics._base.arrays import as_array, paste, sharding_of, snapshot
-from rlmetrics._base.frameworks import Framework, framework_of, is_away, whole
+from rlmetrics._base.frameworks import framework_of, is_remote
 from rlmetrics._base.shares import Share, any_away, share_of
 from rlmetrics._ledger.batches import Weight, check_spread, check_weight
 from rlmetrics._ledger.keys import NUMBER, Leaf
@@ -39,7 +40,9 @@ def read_weight(weight: Any) -> Weight | Share:
     """A weight that is on a device, or sharded, is checked once it is read."""
     if any_away([weight]):
         share = share_of("weight", weight, None)
-        if any(is_away(piece) for _, piece in share.pieces) or not share.covers(whole(share.shape)):
+        if any(is_remote(piece) for _, piece in share.pieces) or not share.covers(
+            whole(share.shape)
+        ):
             return share
     return check_weight(weight)
 
@@ -104,7 +107,7 @@ def _changed(call: Waiting, change: Callable[[Any], Any]) -> Waiting:
 
 
 def must_wait(call: Waiting) -> bool:
-    return any(map(is_away, _pieces(call)))
+    return any(map(is_remote, _pieces(call)))
 
 
 def hold(call: Waiting) -> tuple[Waiting, int]:
@@ -117,7 +120,7 @@ def hold(call: Waiting) -> tuple[Waiting, int]:
         # A scalar that is ready goes with the others, or each call might stack another number.
         if framework is not None and not piece.shape:
             scalars.setdefault((framework, framework.place(piece)), []).append(piece)
-        elif framework is not None and framework.is_away(piece):
+        elif framework is not None and framework.is_remote(piece):
             copies[id(piece)] = Held(framework, framework.copy(piece), ())
         else:
             copies[id(piece)] = as_array("An array", piece).copy()

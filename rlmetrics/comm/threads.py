@@ -4,8 +4,8 @@ import pickle
 import threading
 from typing import Any
 
+from rlmetrics._base.adapter import Sharding
 from rlmetrics._base.checks import real_number, whole_number
-from rlmetrics._base.frameworks import Sharding
 
 
 class PeerLeftError(RuntimeError):

@@ -3,9 +3,9 @@
 import functools
 from typing import Any, NamedTuple
 
+from rlmetrics._base.adapter import Sharding
 from rlmetrics._base.arrays import Array
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.frameworks import Sharding
 from rlmetrics.comm._frames import allgather_framed
 
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsInt
 
-from rlmetrics._base import files
 from rlmetrics._base.checks import whole_number
-from rlmetrics._base.locks import Lock
+from rlmetrics._stateful import files
+from rlmetrics._stateful.locks import Lock
 from rlmetrics.sinks._rows import Row, as_cell, read_row, warn_left_out
 from rlmetrics.trees import Tree
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlmetrics._base import files
+from rlmetrics._stateful import files
 from rlmetrics.sinks._file_sink import FileSink, Record, Survey, UnsafeLogError
 
 LINE_ENDS = (b"\n", b"\r")

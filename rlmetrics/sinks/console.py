@@ -10,8 +10,8 @@ from typing import Any, SupportsInt, TextIO
 
 import numpy as np
 
-from rlmetrics._base import states
 from rlmetrics._base.checks import describe, whole_number
+from rlmetrics._stateful import envelope
 from rlmetrics.moments import Moments
 from rlmetrics.sinks._rows import as_cell, read_row, warn_left_out
 from rlmetrics.trees import Tree
@@ -84,7 +84,7 @@ class Console:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Console":
         if isinstance(self._file, io.TextIOWrapper):  # An open file cannot be copied, only shared.
             memo[id(self._file)] = self._file
-        return states.deep_copy(self, self.__getstate__(), memo)
+        return envelope.deep_copy(self, self.__getstate__(), memo)
 
     def __repr__(self) -> str:
         return "Console()" if self._file is None else f"Console({self._file!r})"

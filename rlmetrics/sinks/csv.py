@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base import files
+from rlmetrics._stateful import files
 from rlmetrics.sinks._csv_form import Form, FormError
 from rlmetrics.sinks._csv_syntax import SEPARATORS, split_cells, unquote
 from rlmetrics.sinks._file_sink import Record

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base import files
 from rlmetrics._base.arrays import Array, as_float, as_floats
 from rlmetrics._base.checks import import_optional
+from rlmetrics._stateful import files
 from rlmetrics.sinks._events import frame, frames
 from rlmetrics.sinks._file_sink import FileSink, Record, Tally
 from rlmetrics.sinks._rows import Row

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import as_array, as_rows, join, snapshot
+from rlmetrics._base.arrays import as_array, as_rows, join, present_blocks, snapshot
 from rlmetrics._base.checks import describe, in_context
-from rlmetrics._ledger.batches import summarise
-from rlmetrics.reducers.base import NO_STEP, Reducer
+from rlmetrics.reducers.base import Reducer, merge_all
 from rlmetrics.reducers.basic import Max, Mean, Min
 from rlmetrics.trees import name_of
 
@@ -40,10 +39,11 @@ def reduce_leaf(path: tuple[Any, ...], leaves: Sequence[Any], *, keep_shape: boo
     reducer: Reducer = extreme_for(path[-1] if path else None) or _MEAN
     shapes = {array.shape for array in arrays}
     if keep_shape and reducer is _MEAN and len(shapes) == 1 and shapes != {()}:
-        reducer, values = _MEAN_OF_ROWS, join([array[np.newaxis] for array in arrays])
-    else:
-        values = join([array.reshape(-1) for array in arrays])
-    return reducer.result(summarise(name, reducer, values, None, NO_STEP)[0])
+        rows = join([array[np.newaxis] for array in arrays])
+        return _MEAN_OF_ROWS.result(_MEAN_OF_ROWS.partial(rows, None))
+    blocks = present_blocks(join([array.reshape(-1) for array in arrays]))
+    partials = [reducer.partial(values, None) for values, _, _ in blocks if len(values)]
+    return reducer.result(merge_all(reducer, partials or [reducer.empty()]))
 
 
 def all_tower_reduce(path: Sequence[Any], *tower_data: Any) -> Any:

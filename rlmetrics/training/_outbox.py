@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from rlmetrics._base import codec
 from rlmetrics._base.checks import whole_number
-from rlmetrics._base.locks import Lock, NestedCallError
+from rlmetrics._stateful import codec
+from rlmetrics._stateful.locks import Lock, NestedCallError
 from rlmetrics.sinks._file_sink import FileSink, SavedStep, Tally, UnsafeLogError
 from rlmetrics.sinks._rows import Row, Sink, copy_value, plain_row
 from rlmetrics.sinks.console import Console

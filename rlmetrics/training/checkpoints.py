@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, SupportsInt
 
-from rlmetrics._base import files, states
 from rlmetrics._base.checks import check_callable, describe, whole_number
-from rlmetrics._base.locks import Lock
+from rlmetrics._stateful import envelope, files
+from rlmetrics._stateful.locks import Lock
 from rlmetrics.comm.protocol import Communicator, check_travels, resolve
 from rlmetrics.training._process import warn_if_one_of_several
 
@@ -171,4 +171,4 @@ class Checkpoints:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Checkpoints":
         memo[id(self._comm)] = self._comm
-        return states.deep_copy(self, self._copy_state(), memo)
+        return envelope.deep_copy(self, self._copy_state(), memo)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import Array, Values, as_array, from_numbers
 from rlmetrics._base.checks import as_list, describe, whole_number
-from rlmetrics._ledger.rules import compile_pattern
+from rlmetrics._reduction.patterns import compile_pattern
 from rlmetrics.intervals import split_evenly
 from rlmetrics.training._infos import FinalInfos, Info, Shape, check_infos, has_other_env_ids
 from rlmetrics.training._ongoing import NO_ENVS, Ends, Ongoing, advance, advance_rollout

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, SupportsInt
 
-from rlmetrics._base import states
 from rlmetrics._base.checks import as_list, check_callable, describe, whole_number
-from rlmetrics._base.locks import Lock
-from rlmetrics._ledger.feed import Box
+from rlmetrics._stateful import envelope
+from rlmetrics._stateful.feed import Box
+from rlmetrics._stateful.locks import Lock
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._file_sink import FileSink
 from rlmetrics.sinks._rows import Row, Sink, plain_row
@@ -125,7 +125,7 @@ class Logger:
 
     def _build_row(self, results: dict[Any, Any], nans: dict[str, int], notes: list[Any]) -> Row:
         steps, elapsed, intervals, peaks, histories = zip(*notes)
-        states.check_same_history("Logger", histories)
+        envelope.check_same_history("Logger", histories)
         progress = self._progress.value
         taken, interval = max(steps) - progress.logged_step, max(intervals)
         extras = {
@@ -248,11 +248,11 @@ class Logger:
             }
             if outboxes := self._own_outboxes():
                 extra["sinks"] = [outbox.save(ages.last_row_step) for outbox in outboxes]
-        return states.seal("Logger", self._feed.comm, shared=shared, local=[], extra=extra)
+        return envelope.seal("Logger", self._feed.comm, shared=shared, local=[], extra=extra)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore a saved state. Before the next row, the sinks rewind to where it was saved."""
-        states.check("Logger", state)
+        envelope.check("Logger", state)
         shared, extra = state["shared"], state["extra"]
         with self._turn(), self._changing.unheld():
             self._settle()

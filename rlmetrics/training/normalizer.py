@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, SupportsIndex, overload
 
 import numpy as np
 
-from rlmetrics._base import states
 from rlmetrics._base.arrays import Array, Values, as_array, as_floats
 from rlmetrics._base.checks import describe, real_number, whole_number
-from rlmetrics._base.codec import decode, encode
 from rlmetrics._base.shares import own_part
+from rlmetrics._stateful import envelope
+from rlmetrics._stateful.codec import decode, encode
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
@@ -160,7 +160,7 @@ class Normalizer:
                     f"The Normalizer has shape {_nested(shapes[0])} on rank 0 "
                     f"but {_nested(other)} on rank {rank}."
                 )
-        states.check_same_history("Normalizer", histories)
+        envelope.check_same_history("Normalizer", histories)
         self._set(shared=_merge(self._shared, *news), new=self._blank)
         self._loaded = False
 
@@ -192,7 +192,7 @@ class Normalizer:
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in JSON types only. Right after `sync`, any rank's serves all."""
         local = self._new if any(moments._seen for moments in self._new.values()) else {}
-        return states.seal(
+        return envelope.seal(
             "Normalizer", self._comm, shared=_save(self._shared), local=_save(local), extra={}
         )
 
@@ -201,16 +201,16 @@ class Normalizer:
 
         What the saving rank had not yet shared is restored on that rank number alone.
         """
-        states.check("Normalizer", state)
+        envelope.check("Normalizer", state)
         shared, local = _load(state["shared"]), _load(state["local"])
         shapes = {path: moments._shape for path, moments in shared.items()}
         if shapes != self._shapes:
             raise ValueError(
                 f"This state is for shape {_nested(shapes)}, not for {_nested(self._shapes)}."
             )
-        states.warn_if_inexact(state, self._comm, "sync")
+        envelope.warn_if_inexact(state, self._comm, "sync")
         self._set(
-            shared=shared, new=local if local and states.owns(state, self._comm) else self._blank
+            shared=shared, new=local if local and envelope.owns(state, self._comm) else self._blank
         )
         self._loaded = True
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._base import files, locks
+from rlmetrics._stateful import files, locks
 
 
 @pytest.fixture(autouse=True)

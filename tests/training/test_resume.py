@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._base import states
+from rlmetrics._stateful import envelope
 from rlmetrics.testing import run_ranks
 from tests.support import IN_CI, NAN, ROOT, Clock, Seat, need, through_json
 from tests.training.test_logger import DISK_FULL, Recorder
@@ -27,7 +27,7 @@ from tests.training.test_logger import DISK_FULL, Recorder
 @contextlib.contextmanager
 def no_room():
     with (
-        mock.patch("rlmetrics._base.files.append", side_effect=DISK_FULL),
+        mock.patch("rlmetrics._stateful.files.append", side_effect=DISK_FULL),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", ".*No space left")
@@ -191,7 +191,7 @@ def test_a_damaged_state_is_refused_or_harmless_even_under_a_good_checksum(tmp_p
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(unwritten rows|cannot hold)")
             try:
-                logger.load_state_dict(states.seal("Logger", rlm.LocalComm(), **parts))
+                logger.load_state_dict(envelope.seal("Logger", rlm.LocalComm(), **parts))
                 error = None
             except ValueError as refusal:
                 error = refusal

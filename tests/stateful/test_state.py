@@ -1,7 +1,6 @@
 import io
 import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +10,10 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.engines import scenario
-from tests.support import Clock, Seat, assert_same, need, shared_error, through_json
+from tests.support import ROOT, Clock, Seat, assert_same, need, shared_error, through_json
 
 RULES = {"steps": rlm.Lifetime(), "return": rlm.Window(4), "rate": rlm.Rate()}
-FORMAT_1 = json.loads((Path(__file__).parent / "fixtures/state_format_1.json").read_text())
+FORMAT_1 = json.loads((ROOT / "tests/fixtures/state_format_1.json").read_text())
 
 
 def busy_metrics():

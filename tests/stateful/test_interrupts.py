@@ -4,10 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
-import signal
-import sys
 import threading
-import time
 from unittest import mock
 
 import numpy as np
@@ -18,6 +15,7 @@ from rlmetrics._ledger import book
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
 from tests.support import IN_CI, NAN, Clock, Counting, assert_same
+from tests.support.interrupts import ctrl_c_after, interrupt_at
 
 RULES = {
     "ever": rlm.Lifetime(),
@@ -68,25 +66,6 @@ CALLS = {
 }
 
 
-def interrupt_at(point, call, *arguments, error=KeyboardInterrupt):
-    """Raise at the given point where CPython looks for signals. Tell whether there was one."""
-    points = itertools.count()
-
-    def profile(frame, event, argument):
-        # What is raised while a generator is thrown away is only printed, as Python does with any.
-        discarded = event == "call" and frame.f_code.co_flags & 0x20 and frame.f_lasti > 4
-        if event in ("call", "c_return") and not discarded and next(points) == point:
-            raise error
-
-    try:
-        sys.setprofile(profile)
-        call(*arguments)
-        sys.setprofile(None)
-    except error:
-        return True
-    return False
-
-
 def what_follows(metrics):
     """All that a user could see from here on. Another thread looks, so no lock may be held."""
 
@@ -116,25 +95,6 @@ def test_an_interrupt_at_any_point_leaves_the_call_whole_or_undone(name, wrap):
             break
     assert seen == allowed
     assert len(seen) == (1 if name == "peek" else 2)
-
-
-@contextlib.contextmanager
-def ctrl_c_after(seconds):
-    """A real signal. It borrows the timer of the tests' time-out, and hands it back."""
-
-    def ring(*_):
-        raise KeyboardInterrupt
-
-    remaining, _ = signal.setitimer(signal.ITIMER_REAL, 0)
-    before = signal.signal(signal.SIGALRM, ring)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            yield
-            time.sleep(1)
-    finally:
-        signal.signal(signal.SIGALRM, before)
-        signal.setitimer(signal.ITIMER_REAL, remaining)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -1,10 +1,10 @@
 """A lock that survives Ctrl-C and `os.fork`, and never waits for its own thread."""
 
 import _thread
-import os
-import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from rlmetrics._stateful import forks
 
 T = TypeVar("T")
 
@@ -17,19 +17,31 @@ class NestedCallError(RuntimeError):
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """Take it by `with lock.unheld():`.
-
-    Entering and leaving are CPython's own, in C, so no signal can come between them and the block.
-    """
+    """Take it by `with lock.unheld():`, or by `with lock:` where a call may nest in itself."""
 
     __slots__ = ("_owner",)
 
-    _is_owned: Any
-    _at_fork_reinit: Any
+    # CPython's own, and present from 3.10 to 3.15.
+    _is_owned: Callable[[], bool]
+    _at_fork_reinit: Callable[[], None]
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
-        _ALL[id(self)] = self
+        forks.watch(self)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        # On Python 3.14, a signal can come between an `__enter__` that is written in C and its
+        # block, which would leave the lock held. Leaving is CPython's own, and has no such gap.
+        try:
+            return self.acquire()
+        except BaseException:
+            if self._is_owned():
+                self.release()
+            raise
+
+    def is_held(self) -> bool:
+        """Whether this thread holds the lock."""
+        return self._is_owned()
 
     def unheld(self) -> "Lock":
         """Return the lock, unless this thread holds it, as under a signal handler."""
@@ -47,33 +59,23 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         self.unheld()
         try:
             while not self.acquire(timeout=_PATIENCE):
-                if any(lock._is_owned() for lock in _living()):
+                if _holds_any_lock():
                     raise NestedCallError(
                         f"This {self._owner} is busy in another thread, and was called from inside "
                         f"a call that that thread may be waiting for, {_ADVICE}"
                     )
             return action()
         finally:
-            try:  # noqa: SIM105
+            try:  # noqa: SIM105 (a signal could come in any call before this one)
                 self.release()
             except RuntimeError:  # It was never taken.
                 pass
 
-
-_ALL: weakref.WeakValueDictionary[int, Lock] = weakref.WeakValueDictionary()
-
-
-def _living() -> list[Lock]:
-    """Unlike a loop over `_ALL`, this is safe while other threads make locks."""
-    return [lock for reference in _ALL.valuerefs() if (lock := reference())]
+    def _after_fork(self) -> None:
+        """Any other thread that held the lock is gone, and can never release it."""
+        if not self._is_owned():
+            self._at_fork_reinit()
 
 
-def _free_in_child() -> None:
-    """A child has only the thread that forked, so no other can ever release its locks."""
-    for lock in _living():
-        if not lock._is_owned():
-            lock._at_fork_reinit()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_in_child)
+def _holds_any_lock() -> bool:
+    return any(isinstance(owner, Lock) and owner.is_held() for owner in forks.watched())

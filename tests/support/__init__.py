@@ -16,7 +16,7 @@ import pytest
 
 from rlmetrics.testing import run_ranks
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 IN_CI = bool(os.environ.get("CI"))  # There, the slow tests run in their long forms.
 NAN, INF = math.nan, math.inf
 MPIEXEC = Path(sys.executable).parent / "mpiexec"
@@ -36,6 +36,8 @@ def need_installed(package):
 
 
 class Clock:
+    """Stored pickles name this class, so it stays here."""
+
     def __init__(self, now=0.0):
         self.now = now
 

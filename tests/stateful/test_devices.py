@@ -24,7 +24,7 @@ from rlmetrics.testing import run_ranks
 from tests.engines.scenario import RULES
 from tests.stored_subclasses import Count
 from tests.support import IN_CI, NAN, Clock, assert_same, need, shared_error
-from tests.test_interrupts import interrupt_at
+from tests.support.interrupts import interrupt_at
 
 
 class Torch:
@@ -93,7 +93,7 @@ class Jax:
         self.stall = self.jax.jit(stall)
 
     def as_if_busy(self):
-        return mock.patch.multiple(need("rlmetrics._base.jax_arrays"), is_away=lambda _: True)
+        return mock.patch.multiple(need("rlmetrics._base.jax_arrays"), is_remote=lambda _: True)
 
     def put(self, value):
         return self.after(self.zero, np.asarray(value))
@@ -295,7 +295,7 @@ def test_what_waits_is_bounded_in_calls_and_in_bytes(size, adds):
 
     # A tensor that is called away stands for a device that takes no time to compute.
     array = torch.ones(size, requires_grad=True) * 2
-    with mock.patch.multiple(framework, is_away=lambda _: True, copy=tracked):
+    with mock.patch.multiple(framework, is_remote=lambda _: True, copy=tracked):
         for count in range(adds):
             metrics.add({"x": array})
             calls.append(len(held))
@@ -338,7 +338,9 @@ def test_changing_shapes_do_not_compile_without_end():
 
     one = device.put(np.float32(1))
     device.jax.monitoring.register_event_duration_secs_listener(listen)
-    with mock.patch.multiple(framework, is_away=lambda _: True, _MOST_PROGRAMS=4, _compiled=set()):
+    with mock.patch.multiple(
+        framework, is_remote=lambda _: True, _MOST_PROGRAMS=4, _compiled=set()
+    ):
         assert 0 < compilations(range(33, 40)) <= 6
         assert compilations(range(40, 65)) == 0
 
@@ -393,7 +395,7 @@ def test_an_error_from_a_signal_handler_costs_no_waiting_call(error):
         metrics.add(tree, weight=weight)
         metrics.peek()
 
-    with mock.patch.multiple(need("rlmetrics._base.torch_tensors"), is_away=lambda _: True):
+    with mock.patch.multiple(need("rlmetrics._base.torch_tensors"), is_remote=lambda _: True):
         for point in itertools.count(step=1 if IN_CI else 7):
             metrics, interrupted = rlm.Metrics({"*": rlm.Sum()}), True
             metrics.add(tree, weight=weight)

@@ -40,7 +40,7 @@ def column(rows, name):
 
 
 def test_no_example_lacks_a_test():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*example*.py"))
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/docs/test_*example*.py"))
     untested = {path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in tests}
     assert untested == {"local_ray" + ".py"}  # The helper that the Ray examples start Ray with.
 

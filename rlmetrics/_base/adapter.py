@@ -1,0 +1,65 @@
+"""The contract behind which each array framework stands: `torch_tensors` and `jax_arrays`."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+K = TypeVar("K")
+
+Region = tuple[tuple[int, int], ...]  # A start and a stop for each axis.
+
+
+def whole(shape: Sequence[int]) -> Region:
+    """The region that is all of an array."""
+    return tuple([(0, size) for size in shape])
+
+
+class Sharding(NamedTuple):
+    """Where the parts of a global array are."""
+
+    holders: dict[Region, frozenset[int]]  # The processes that have each shard.
+    local: dict[Region, Any]  # The shards that this process has.
+    process: int
+    processes: int
+    framework: str
+
+
+class Framework(Protocol):
+    """Each function takes the framework's own arrays. Only `read` may wait for a device."""
+
+    def check(self, array: Any) -> None:
+        """Raise `TypeError`, with words that follow the array's name, if it cannot be read."""
+
+    def sharding(self, array: Any) -> Sharding | None:
+        """None unless it is a global array. Raise `TypeError` as `check` does."""
+
+    def is_remote(self, array: Any) -> bool:
+        """Whether it is global, on a device, or not yet computed."""
+
+    def scalars(self, arrays: Iterable[Any]) -> Iterable[Any]:
+        """Arrays of one element, as numbers. Raise `TypeError` if one is remote."""
+
+    def as_number(self, value: Any) -> Any:
+        """A real scalar that is not remote as a Python number, and any other value as it is."""
+
+    def place(self, array: Any) -> Hashable:
+        """Equal for arrays that can be stacked on their device."""
+
+    def stack(self, scalars: list[Any]) -> Any:
+        """A new array that starts with these, which are few and have one place."""
+
+    def copy(self, array: Any) -> Any:
+        """A new array on the same device, with no autograd graph."""
+
+    def read(self, arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
+        """The values of local arrays, by as few transfers as can be. They may share memory."""
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """The items under their keys, both in the order given."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

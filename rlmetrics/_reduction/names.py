@@ -1,0 +1,74 @@
+"""The one check that a set of keys can stand in one result."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rlmetrics.trees import Path, name_of, same_name_error
+
+# What a name can stand for, in the words that errors use.
+NONE = "None"
+NUMBER = "a number"
+STRING = "a string"
+_BRANCH = "a dict"
+_VIEW = "a view"
+
+
+class Key(NamedTuple):
+    """One result: a leaf under its reducer, or under one of the views of its rule."""
+
+    path: Path
+    kind: str  # NONE, NUMBER or STRING.
+    view: str | None = None  # None unless the rule is a dict.
+
+    @property
+    def name(self) -> str:
+        """The leaf's name."""
+        return name_of(self.path)
+
+    @property
+    def result_path(self) -> Path:
+        return self.path if self.view is None else (*self.path, self.view)
+
+
+class _Claim(NamedTuple):
+    path: Path
+    kind: str
+    where: str  # Such as "on rank 2".
+
+
+class Names:
+    """The names that keys have claimed, and those of the branches above them.
+
+    No two paths may have one name, and a name has one kind. Only None gives way to any other.
+    """
+
+    def __init__(self) -> None:
+        self._claims: dict[str, _Claim] = {}
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    def claim(self, keys: Iterable[Key], where: str) -> None:
+        """Claim the names of `keys`, or raise `ValueError` with `where` each side was seen."""
+        for key in keys:
+            self._claim(key.path, key.kind, where)
+            if key.view is not None:
+                self._claim(key.result_path, _VIEW, where)
+
+    def _claim(self, path: Path, kind: str, where: str) -> None:
+        name = name_of(path)
+        earlier = self._claims.get(name)
+        if earlier is None:
+            if len(path) > 1 and kind != _VIEW:
+                self._claim(path[:-1], _BRANCH, where)
+        elif earlier.path != path:
+            paths = f"{list(earlier.path)} {earlier.where} and {list(path)} {where}"
+            raise same_name_error(name, paths)
+        elif kind in (earlier.kind, NONE):
+            return
+        elif earlier.kind != NONE:
+            raise ValueError(
+                f"{name!r} is {earlier.kind} {earlier.where} but {kind} {where}. "
+                "Give one of them another key."
+            )
+        self._claims[name] = _Claim(path, kind, where)
