@@ -59,7 +59,13 @@ def real_number(name: str, value: Any, *, maximum: float = math.inf) -> float:
 
 
 def as_list(name: str, items: Iterable[T]) -> list[T]:
-    """Return `items` as a new list. Strings and mappings iterate too, but never on purpose."""
+    """Return `items` as a new list. Strings, mappings and tables iterate, but never on purpose."""
+    wanted = f"{name} must be a list or another iterable of items"
+    if _is_table(items):
+        raise TypeError(
+            f"{wanted}, got a {type(items).__name__}, which iterates over its columns. "
+            'Pass its rows, as to_dict("records") gives them in pandas, or put it in a list.'
+        )
     if not isinstance(items, str | bytes | Mapping):
         try:
             iterator = iter(items)
@@ -67,7 +73,14 @@ def as_list(name: str, items: Iterable[T]) -> list[T]:
             pass
         else:
             return list(iterator)
-    raise TypeError(f"{name} must be a list or another iterable of items, got {describe(items)}.")
+    raise TypeError(f"{wanted}, got {describe(items)}.")
+
+
+def _is_table(value: object) -> bool:
+    """Whether it is a data frame, such as those of pandas, Polars, Dask and Arrow."""
+    # The type is asked, because a pandas Series has an attribute for each label of its index.
+    kind = type(value)
+    return hasattr(kind, "columns") and hasattr(kind, "shape")
 
 
 def check_axis(axis: object) -> None:

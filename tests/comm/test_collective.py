@@ -4,7 +4,7 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.support import Counting, shared_error
+from tests.support import Counting, need, shared_error
 
 COLLECTIVES = {
     "allgather_flat": lambda comm: rlm.allgather_flat([1] * comm.rank, comm),
@@ -87,3 +87,40 @@ def test_any_other_error_fails_every_rank_too():
 def test_flatten_lists_names_the_bad_list():
     with pytest.raises(TypeError, match=r"lists\[1\]"):
         rlm.flatten_lists([[1], 2])
+
+
+def pandas_table():
+    return need("pandas").DataFrame({"a": [1, 2], "b": [3, 4]})
+
+
+def arrow_table():
+    return need("pyarrow").table({"a": [1, 2], "b": [3, 4]})
+
+
+@pytest.mark.parametrize("build", [pandas_table, arrow_table])
+def test_a_table_is_refused_as_a_dict_is(build):
+    table = build()
+    with pytest.raises(TypeError, match=r"items must be a list.*its rows"):
+        rlm.allgather_flat(table)
+    with pytest.raises(TypeError, match="lists must be a list"):
+        rlm.flatten_lists(table)
+    with pytest.raises(TypeError, match=r"lists\[1\] must be a list"):
+        rlm.flatten_lists([[1], table])
+    error = shared_error(lambda comm: rlm.allgather_flat([[], table][comm.rank], comm), 2)
+    assert isinstance(error, TypeError)
+    assert "rank 1" in str(error)
+
+
+def test_a_series_and_a_list_of_tables_are_items():
+    series = need("pandas").Series([1, 2], index=["columns", "shape"])
+    assert rlm.flatten_lists([series]) == [1, 2]
+    assert run_ranks(lambda comm: rlm.allgather_flat(series, comm), 2) == [[1, 2, 1, 2]] * 2
+    [[table]] = run_ranks(lambda comm: rlm.allgather_flat([pandas_table()], comm), 1)
+    assert table.equals(pandas_table())
+
+
+def test_rows_that_know_their_columns_are_items():
+    class Rows(list):
+        columns = ("a", "b")
+
+    assert rlm.allgather_flat(Rows([(1, 3), (2, 4)])) == [(1, 3), (2, 4)]
