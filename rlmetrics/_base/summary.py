@@ -85,7 +85,7 @@ def merge(left: Summary, right: Summary) -> Summary:
     if math.isinf(light.centre - heavy.centre):  # The means are further apart than float64 can say.
         pooled = heavy.centre * (1 - share) + light.centre * share, 0.0, math.inf
     else:
-        pooled = _pool(heavy, light, share)
+        pooled = pool(heavy, light, share)
     low, high = extreme(min, left.low, right.low), extreme(max, left.high, right.high)
     return Summary(left.size + right.size, weight, *pooled, low, high)
 
@@ -99,12 +99,12 @@ def merge_columns(left: Summary, right: Summary) -> Summary:
         light = Summary._make(np.where(swap, a, b) for a, b in zip(left, right))
     weight = left.weight + right.weight
     with np.errstate(all="ignore"):
-        pooled = _pool(heavy, light, light.weight / np.maximum(weight, 1.0))
+        pooled = pool(heavy, light, light.weight / np.maximum(weight, 1.0))
     low, high = np.fmin(left.low, right.low), np.fmax(left.high, right.high)
     return Summary(left.size + right.size, weight, *pooled, low, high)
 
 
-def _pool(heavy: Summary, light: Summary, share: Any) -> tuple[Any, Any, Any]:
+def pool(heavy: Summary, light: Summary, share: Any) -> tuple[Any, Any, Any]:
     """Chan's update. It starts from the heavier side, where the correction is the smaller."""
     gap = (light.centre - heavy.centre) + (light.offset - heavy.offset)
     move = gap * share
