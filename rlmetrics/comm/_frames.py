@@ -1,12 +1,20 @@
-"""Allgather objects of any size over a transport that only gathers bytes of equal length."""
+"""Allgather objects of any size over a transport that only gathers bytes of equal length.
+
+A message is its length and then a pickle. It travels in frames, one for each round of the
+transport, and ranks with less to send pad theirs with zeros.
+"""
 
 import pickle
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rlmetrics._base.arrays import Array
+from rlmetrics.comm._signals import signals_postponed
+
+Bytes = NDArray[np.uint8]
+Gather = Callable[[Bytes], Bytes]
 
 _HEADER = 8
 # Large enough that a few hundred keys travel with their length, in one round.
@@ -15,29 +23,51 @@ _FIRST_FRAME = 1 << 13
 _LARGEST_FRAME = 1 << 26
 
 
-def allgather_framed(gather: Callable[[Array], Array], obj: Any) -> list[Any]:
-    """Gather `obj` through `gather`, which maps uint8 of shape (n,) to shape (ranks, n).
+def allgather_framed(gather: Gather, obj: object) -> list[Any]:
+    """Gather `obj` through `gather`, which maps bytes of shape (n,) to shape (ranks, n)."""
+    message = _encode(obj)
+    # If a rank left between two rounds, its next first frame would meet the others' second.
+    with signals_postponed():
+        rounds = _gather_rounds(gather, message)
+    return [_decode(np.concatenate(frames)) for frames in zip(*rounds)]
 
-    Frame sizes are powers of two, because JAX compiles once for each shape. They follow from the
-    first round alone, so ranks need no shared history to agree on them.
-    """
-    body = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    data = np.frombuffer(len(body).to_bytes(_HEADER, "little") + body, np.uint8)
 
-    def send(start: int, size: int) -> Array:
-        frame = np.zeros(size, np.uint8)
-        piece = data[start : start + size]
-        frame[: len(piece)] = piece
-        return gather(frame)
-
-    rounds = [send(0, _FIRST_FRAME)]
-    ends = [_HEADER + int.from_bytes(row[:_HEADER].tobytes(), "little") for row in rounds[0]]
+def _gather_rounds(gather: Gather, message: Bytes) -> list[Bytes]:
+    """Later sizes follow from the first round alone, so ranks need no history to agree on them."""
+    first_frames = gather(_frame(message, 0, _FIRST_FRAME))
+    longest = max(_length(frame) for frame in first_frames)
+    rounds = [first_frames]
     sent = _FIRST_FRAME
-    while (remaining := max(ends) - sent) > 0:
-        size = min(max(1 << (remaining - 1).bit_length(), _FIRST_FRAME), _LARGEST_FRAME)
-        rounds.append(send(sent, size))
+    while sent < longest:
+        size = _frame_size(longest - sent)
+        rounds.append(gather(_frame(message, sent, size)))
         sent += size
-    return [
-        pickle.loads(np.concatenate([frames[rank] for frames in rounds])[_HEADER:end].data)
-        for rank, end in enumerate(ends)
-    ]
+    return rounds
+
+
+def _frame_size(remaining: int) -> int:
+    """A power of two, because JAX compiles once for each shape."""
+    power_of_two = 1 << (remaining - 1).bit_length()
+    return min(max(power_of_two, _FIRST_FRAME), _LARGEST_FRAME)
+
+
+def _frame(message: Bytes, start: int, size: int) -> Bytes:
+    frame = np.zeros(size, np.uint8)
+    piece = message[start : start + size]
+    frame[: len(piece)] = piece
+    return frame
+
+
+def _encode(obj: object) -> Bytes:
+    body = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    header = len(body).to_bytes(_HEADER, "little")
+    return np.frombuffer(header + body, np.uint8)
+
+
+def _length(message: Bytes) -> int:
+    """The length of a message with its header, read from its start."""
+    return _HEADER + int.from_bytes(message[:_HEADER].tobytes(), "little")
+
+
+def _decode(padded: Bytes) -> Any:
+    return pickle.loads(padded[_HEADER : _length(padded)].data)

@@ -1,99 +1,154 @@
 """A communicator over torch.distributed."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any, NamedTuple
 
 from rlmetrics._base.adapter import Sharding
-from rlmetrics._base.arrays import Array
 from rlmetrics._base.checks import import_optional
-from rlmetrics.comm._frames import allgather_framed
+from rlmetrics.comm._frames import Bytes, allgather_framed
+
+# They describe one process, so a pickle leaves them out.
+_CACHED = ("_membership", "rank", "size")
 
 
-class _Seat(NamedTuple):
+class _Membership(NamedTuple):
+    """This process's place in a group."""
+
     rank: int
     size: int
-    device: Any
+    device: str  # Where the group's back end wants the tensors that it sends.
 
 
 class TorchComm:
-    """The ranks of a `torch.distributed` process group, by default the world.
+    """The ranks of a `torch.distributed` process group. Build it after `init_process_group`.
 
-    Build it after `init_process_group`. With NCCL, call `torch.cuda.set_device` first. A pickle of
-    the default group's stands for the group of whichever process uses it.
+    With NCCL, call `torch.cuda.set_device` first. A pickle of the default group's communicator
+    stands for the default group of whichever process uses it; no other can be pickled.
 
+    Args:
+        group: A process group that this rank is a member of. None means the default group.
+            On XLA, pass a gloo group: `torch.distributed.new_group(backend="gloo")`.
+
+    >>> import tempfile
+    >>> import torch
+    >>> import torch.distributed as dist
     >>> from rlmetrics import nanmean
-    >>> def mean_over_ranks(losses):
-    ...     return nanmean(losses, TorchComm())
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     store = dist.FileStore(f"{folder}/store", 1)  # Under torchrun, only "gloo" is needed.
+    ...     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    ...     comm = TorchComm()
+    ...     print(comm, nanmean(torch.tensor([1.0, 4.0]), comm))
+    ...     dist.destroy_process_group()
+    TorchComm(rank=0, size=1) 2.5
     """
 
-    _group: Any = None
+    _group: Any = None  # For a pickle that does not hold it.
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self._seat = self._find_seat()
+        self._membership = self._find_seat()
 
     @functools.cached_property
-    def _seat(self) -> _Seat:
-        """A copy takes its seat when it is first used."""
+    def _membership(self) -> _Membership:
+        """A loaded pickle looks it up at first use, so that it loads where there is no group."""
         return self._find_seat()
 
-    def _find_seat(self) -> _Seat:
-        torch = import_optional("torch", extra="torch")
-        distributed, group = torch.distributed, self._group
+    def _find_seat(self) -> _Membership:
+        distributed = import_optional("torch", extra="torch").distributed
         if not (distributed.is_available() and distributed.is_initialized()):
             raise ValueError(
                 "TorchComm needs a process group. Call torch.distributed.init_process_group "
                 "first, or pass comm=None in a single process."
             )
-        if distributed.get_rank(group) < 0:
+        if self._group is distributed.group.WORLD:
+            self._group = None  # As None, the default group can be pickled.
+        rank = distributed.get_rank(self._group)
+        if rank < 0:
             raise ValueError(
                 f"Rank {distributed.get_rank()} is not a member of this group. "
                 "Build TorchComm(group) on its members only."
             )
-        self._group = None if group is distributed.group.WORLD else group
-        # Such as "cpu:gloo,cuda:nccl". The bytes start on the CPU, so they stay there if they can.
-        backends = distributed.get_backend_config(group)
-        device = "cpu" if "cpu:" in backends else backends.partition(":")[0]
-        if device != "cpu":  # The current device belongs to a thread, and another may log.
-            device = f"{device}:{getattr(torch, device).current_device()}"
-        return _Seat(distributed.get_rank(group), distributed.get_world_size(group), device)
+        size = distributed.get_world_size(self._group)
+        device = _device_for(distributed.get_backend_config(self._group))
+        return _Membership(rank, size, device)
 
     @functools.cached_property
     def rank(self) -> int:
-        return self._seat.rank
+        """This process's number in the group, from 0."""
+        return self._membership.rank
 
     @functools.cached_property
     def size(self) -> int:
-        return self._seat.size
+        """The number of processes in the group."""
+        return self._membership.size
 
     def allgather(self, obj: Any) -> list[Any]:
+        """Wait for every rank of the group, and return their objects.
+
+        A signal that comes meanwhile, such as Ctrl-C, is handled once they have all arrived.
+
+        Args:
+            obj: This rank's object, which can be pickled.
+
+        Returns:
+            A copy of each rank's object, in rank order.
+
+        >>> import tempfile
+        >>> import torch.distributed as dist
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     store = dist.FileStore(f"{folder}/store", 1)
+        ...     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+        ...     print(TorchComm().allgather({"steps": 5}))
+        ...     dist.destroy_process_group()
+        [{'steps': 5}]
+        """
         return allgather_framed(self._gather, obj)
 
-    def _gather(self, frame: Array) -> Array:
+    def _gather(self, frame: Bytes) -> Bytes:
         torch = import_optional("torch", extra="torch")
-        mine = torch.from_numpy(frame).to(self._seat.device)
-        everyone = mine.new_empty((self.size, len(frame)))
-        torch.distributed.all_gather(list(everyone), mine, group=self._group)
-        frames: Array = everyone.cpu().numpy()
+        # On torch 2.3, gloo's own thread may not write to a tensor made in inference mode.
+        with torch.inference_mode(False):
+            sent = torch.from_numpy(frame).to(self._membership.device)
+            received = sent.new_empty((self.size, len(frame)))
+            torch.distributed.all_gather(list(received), sent, group=self._group)
+            frames: Bytes = received.cpu().numpy()
         return frames
 
     def _processes(self, sharding: Sharding) -> list[int] | None:
         """Each rank's process, by the numbers that a `DTensor` has for them."""
+        if sharding.framework != "torch":
+            return None
         distributed = import_optional("torch", extra="torch").distributed
-        ranks: list[int] = distributed.get_process_group_ranks(
-            self._group or distributed.group.WORLD
-        )
-        return ranks if sharding.framework == "torch" else None
+        return list(distributed.get_process_group_ranks(self._group or distributed.group.WORLD))
 
     def __getstate__(self) -> dict[str, Any]:
         if self._group is not None:
             raise TypeError("only the default process group is the same in every process")
-        seated = "_seat", "rank", "size"
-        return {name: value for name, value in vars(self).items() if name not in seated}
+        return {name: value for name, value in vars(self).items() if name not in _CACHED}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TorchComm":
+    def __deepcopy__(self, memo: dict[int, Any]) -> TorchComm:
         return self
 
     def __repr__(self) -> str:
-        seated = "_seat" in vars(self)
-        return f"TorchComm(rank={self.rank}, size={self.size})" if seated else "TorchComm()"
+        if "_membership" not in vars(self):  # A loaded pickle, in a process that may have no group.
+            return "TorchComm()"
+        return f"TorchComm(rank={self.rank}, size={self.size})"
+
+
+def _device_for(backends: str) -> str:
+    """The device to send from, for a group's back ends, such as "cpu:gloo,cuda:nccl"."""
+    device_types = [backend.partition(":")[0] for backend in backends.split(",")]
+    if "cpu" in device_types:  # The bytes start there.
+        return "cpu"
+    device_type = device_types[0]
+    module: Any = getattr(import_optional("torch", extra="torch"), device_type, None)
+    if not hasattr(module, "current_device"):
+        raise ValueError(
+            f"TorchComm cannot send over {backends!r}, as torch does not say which {device_type} "
+            "device to use. Pass a gloo group: "
+            'TorchComm(torch.distributed.new_group(backend="gloo")).'
+        )
+    # With its index, because the current device belongs to a thread, and another thread may log.
+    return f"{device_type}:{module.current_device()}"

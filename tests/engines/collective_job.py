@@ -75,10 +75,14 @@ def on_mpi():
 
 
 def on_torch():
+    import torch
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
     check(rlm.TorchComm())
+    with torch.inference_mode():
+        rewards = rlm.allgather_flat(torch.ones(dist.get_rank()), rlm.TorchComm())
+    assert torch.stack(rewards).tolist() == [1, 1, 1]
     stored = check_pickle(rlm.TorchComm(dist.group.WORLD))
     for build in (rlm.Metrics, functools.partial(rlm.Checkpoints, "unused", print)):
         with pytest.raises(TypeError, match=r"TorchComm\(group\)"):
@@ -99,6 +103,31 @@ def on_torch():
     assert without_a_group.peek(local=True) == {"x": 1}
     with pytest.raises(ValueError, match="init_process_group"):
         without_a_group.reduce()
+
+
+def on_other_back_ends():
+    """Gloo stands in for the back ends of devices that are not here, registered as XLA's is."""
+    from unittest import mock
+
+    import torch
+    import torch.distributed as dist
+
+    def create(store, rank, size, timeout):
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    groups = {}
+    for device in ("xla", "mps", "xpu"):
+        dist.Backend.register_backend(f"on_{device}", create, devices=[device])
+        groups[device] = dist.new_group(backend=f"{device}:on_{device}")
+    for device in ("xla", "mps"):  # There is no torch.xla, and torch.mps has no current_device.
+        with pytest.raises(ValueError, match=rf"which {device} device.*backend=.gloo"):
+            rlm.TorchComm(groups[device])
+    assert rlm.nanmean([1, 4], rlm.TorchComm(dist.new_group(backend="gloo"))) == 2.5
+    with mock.patch.object(torch.xpu, "current_device", return_value=3):
+        assert rlm.TorchComm(groups["xpu"])._membership.device == "xpu:3"
+    print("passed")
+    dist.destroy_process_group()
 
 
 def on_jax(address, rank):

@@ -1,5 +1,6 @@
 """Real processes on loopback."""
 
+import json
 import signal
 import sys
 
@@ -12,15 +13,20 @@ from tests.support import free_port, mpiexec, need, need_installed, run, run_tog
 
 JOB = "-m", "tests.engines.collective_job"
 GLOBAL = "-m", "tests.engines.global_job"
+INTERRUPTED = "-m", "tests.engines.interrupted_job"
+
+ON_WINDOWS = sys.platform == "win32"
+needs_mpi = pytest.mark.skipif(ON_WINDOWS, reason="the mpich wheel for Windows has no MPI")
+needs_signals = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no POSIX signals")
 
 
 def passed(output):
     return sorted(line[7:] for line in output.splitlines() if line.startswith("passed "))
 
 
-def two_processes(engine, job=JOB):
-    address = f"127.0.0.1:{free_port()}"
-    return run_together([(sys.executable, *job, engine, address, rank) for rank in range(2)])
+def two_processes(engine, job=JOB, *arguments):
+    command = sys.executable, *job, engine, f"127.0.0.1:{free_port()}"
+    return run_together([(*command, rank, *arguments) for rank in range(2)])
 
 
 def test_threads(capfd):
@@ -28,6 +34,7 @@ def test_threads(capfd):
     assert passed(capfd.readouterr().out) == ["0/3", "1/3", "2/3"]
 
 
+@needs_mpi
 @pytest.mark.parametrize("size", [2, 4])
 def test_mpi(size):
     need_installed("mpi4py")
@@ -45,6 +52,33 @@ def test_torch_without_a_process_group():
         rlm.TorchComm()
 
 
+def test_torch_on_other_back_ends():
+    need_installed("torch")
+    assert "passed\n" in run(sys.executable, *JOB, "other_back_ends")
+
+
+@needs_signals
+@pytest.mark.parametrize(
+    ("engine", "who", "outcomes"),
+    [
+        # Rank 1 has counted rank 0's values, which rank 0 still holds, so the next log is refused.
+        ("torch", "one", ["interrupted ValueError", "row ValueError"]),
+        ("jax", "one", ["interrupted ValueError", "row ValueError"]),
+        # Rank 1's last log meets rank 0's first, and rank 0's last finds that rank 1 has gone.
+        ("torch", "both", ["interrupted RuntimeError", "interrupted row"]),
+    ],
+)
+def test_every_rank_can_save_after_ctrl_c_in_a_log_of_two_frames(tmp_path, engine, who, outcomes):
+    need_installed(engine)
+    for rank, (code, out, err) in enumerate(two_processes(engine, INTERRUPTED, tmp_path, who)):
+        # Gloo prints lines of its own in some releases.
+        lines = [line for line in out.splitlines() if not line.startswith("[Gloo]")]
+        assert (code, lines) == (0, outcomes[rank].split()), err
+        state = json.loads((tmp_path / f"state{rank}.json").read_text())
+        assert state["kind"] == "Logger"
+
+
+@needs_signals
 def test_the_survivor_of_a_killed_peer_keeps_its_values():
     need_installed("torch")
     survivor, victim = two_processes("torch_with_a_death")
