@@ -1,23 +1,32 @@
 """A communicator over JAX's processes."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array
 from rlmetrics._base.checks import import_optional
-from rlmetrics.comm._frames import allgather_framed
+from rlmetrics.comm._frames import Bytes, allgather_framed
+
+# They describe one process, so a pickle leaves them out.
+_CACHED = ("rank", "size")
 
 
 class JaxComm:
     """The processes of a JAX job. Build it after `jax.distributed.initialize`.
 
-    A pickle of it stands for the job of whichever process uses it.
+    Without that call the job is this process alone. A pickle of it stands for the job of
+    whichever process uses it.
 
+    >>> import jax.numpy as jnp
     >>> from rlmetrics import nanmean
-    >>> def mean_over_processes(losses):
-    ...     return nanmean(losses, JaxComm())
+    >>> comm = JaxComm()
+    >>> comm
+    JaxComm(rank=0, size=1)
+    >>> nanmean(jnp.array([1.0, 4.0]), comm)
+    2.5
     """
 
     def __init__(self) -> None:
@@ -25,22 +34,37 @@ class JaxComm:
 
     @functools.cached_property
     def rank(self) -> int:
+        """This process's number, from 0: `jax.process_index()`."""
         return int(import_optional("jax", extra="jax").process_index())
 
     @functools.cached_property
     def size(self) -> int:
+        """The number of processes: `jax.process_count()`."""
         return int(import_optional("jax", extra="jax").process_count())
 
     def allgather(self, obj: Any) -> list[Any]:
-        # Bytes, because JAX would narrow float64 and int64 to 32 bits.
+        """Wait for every process, and return their objects.
+
+        A signal that comes meanwhile, such as Ctrl-C, is handled once they have all arrived.
+
+        Args:
+            obj: This rank's object, which can be pickled. It travels as bytes, so JAX does not
+                narrow its float64 and int64 to 32 bits.
+
+        Returns:
+            A copy of each rank's object, in rank order.
+
+        >>> JaxComm().allgather({"steps": 2**40})
+        [{'steps': 1099511627776}]
+        """
         return allgather_framed(self._gather, obj)
 
-    def _gather(self, frame: Array) -> Array:
+    def _gather(self, frame: Bytes) -> Bytes:
         multihost = import_optional("jax.experimental.multihost_utils", extra="jax")
         return np.asarray(multihost.process_allgather(frame)).reshape(-1, len(frame))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("rank", "size")}
+        return {name: value for name, value in vars(self).items() if name not in _CACHED}
 
     def __repr__(self) -> str:
         return f"JaxComm(rank={self.rank}, size={self.size})"
