@@ -2,11 +2,13 @@
 
 import csv
 import re
+import sys
+from pathlib import Path
 
 import numpy as np
 
 import rlmetrics as rlm
-from tests.support import ROOT
+from tests.support import ROOT, run
 
 _SECTIONS = re.split(r"^##+ (.*)\n", (ROOT / "docs/recipes.md").read_text("utf-8"), flags=re.M)
 BLOCKS = [
@@ -23,7 +25,15 @@ def recipe(heading, **given):
     return names
 
 
-def logged(folder):
-    """The rows of the CSV that the recipes write, without their empty cells."""
-    with open(folder / "run/progress.csv", newline="") as file:
+def logged(folder, name="run/progress.csv"):
+    """The rows of a CSV of numbers, without their empty cells."""
+    with open(folder / name, newline="") as file:
         return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+
+
+def job(name, *arguments, **settings):
+    """Run one of the scripts beside this file in the current folder, and return what it printed."""
+    here = Path.cwd()
+    env = {"PYTHONPATH": str(ROOT), "HOME": str(here), **settings}
+    script = Path(__file__).with_name(f"{name}_job.py")
+    return run(sys.executable, script, *arguments, cwd=here, env=env, timeout=300)

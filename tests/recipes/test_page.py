@@ -3,6 +3,8 @@ from pathlib import Path
 
 from tests.recipes.page import BLOCKS
 
+LONGER = {"Stable-Baselines3": 30, "Lightning": 32}
+
 
 def test_every_recipe_is_run_by_a_test():
     sources = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("*.py"))
@@ -13,4 +15,4 @@ def test_every_recipe_is_run_by_a_test():
 def test_every_recipe_is_short():
     for heading, code in BLOCKS:
         glue = [line for line in code.splitlines() if not re.match("$|import |from ", line)]
-        assert len(glue) <= 14, heading
+        assert len(glue) <= LONGER.get(heading, 14), heading

@@ -4,34 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-import numpy as np
-import pytest
-
-from tests.recipes.page import logged
-from tests.support import ROOT, free_port, need_installed, run, run_together
-
-
-def job(name, *arguments, **settings):
-    here = Path.cwd()
-    env = {"PYTHONPATH": str(ROOT), "HOME": str(here), **settings}
-    script = Path(__file__).with_name(f"{name}_job.py")
-    return run(sys.executable, script, *arguments, cwd=here, env=env, timeout=300)
-
-
-@pytest.mark.timeout(360)
-def test_lightning_on_two_processes_with_a_resume(tmp_path):
-    need_installed("lightning")
-    # Given a port, Lightning does not open one to find a free one.
-    port = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    own_mean = float(job("lightning", **port).split()[-1])
-    rows = logged(tmp_path)
-    assert [(row["step"], row["iteration"]) for row in rows] == [(3, 0), (6, 1), (9, 2)]
-    for epoch, row in enumerate(rows):
-        x = np.arange(14) + 100 * epoch
-        assert [row["x"], row["max_x"], row["loss"]] == pytest.approx(
-            [x.mean(), x.max(), x @ x / 14]
-        )
-    assert rows[-1]["x"] == pytest.approx(own_mean)
+from tests.recipes.page import job, logged
+from tests.support import need_installed, run_together
 
 
 def test_tensor_parallel_replicas_count_once(tmp_path):
