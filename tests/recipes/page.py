@@ -10,7 +10,8 @@ import numpy as np
 import rlmetrics as rlm
 from tests.support import ROOT, run
 
-_SECTIONS = re.split(r"^##+ (.*)\n", (ROOT / "docs/recipes.md").read_text("utf-8"), flags=re.M)
+PAGE = (ROOT / "docs/recipes.md").read_text("utf-8")
+_SECTIONS = re.split(r"^##+ (.*)\n", PAGE, flags=re.M)
 BLOCKS = [
     (heading, code)
     for heading, text in zip(_SECTIONS[1::2], _SECTIONS[2::2])

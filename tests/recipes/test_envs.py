@@ -103,3 +103,37 @@ def test_an_async_pool_without_envs_warns():
     batches = pool.recv(), pool.recv()  # All four envs, so some row i is not env i.
     with pytest.warns(UserWarning, match="env_id"):
         assert [episodes.step(*batch[1:]) for batch in batches] == [{}, {}]
+
+
+def test_vector_infos_count_only_the_envs_that_gave_them():
+    gym = need("gymnasium")
+    singles = [gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")) for _ in range(4)]
+    envs = gym.vector.SyncVectorEnv([lambda env=env: env for env in singles])
+    envs.reset(seed=0)
+    metrics = rlm.Metrics()
+    recipe("Vector infos", envs=envs, steps=100, act=push_left, metrics=metrics)
+    wanted = np.mean([score for env in singles for score in env.return_queue])
+    result = metrics.reduce()["episode"]
+    assert result["info"]["episode"]["r"] == result["return"] == pytest.approx(wanted)
+
+
+def test_torchrls_batches_give_episodes_in_order_of_time():
+    torch = need("torch")
+    random = np.random.default_rng(0)
+    reward = random.integers(9, size=(3, 12, 1)).astype(np.float32)
+    terminated, truncated = random.random((2, 3, 12, 1)) < 0.2
+    fields = {"reward": reward, "terminated": terminated, "truncated": truncated}
+    outcomes = {name: torch.tensor(array) for name, array in fields.items()}
+    run = need("tensordict").TensorDict({"next": outcomes}, batch_size=[3, 12])
+
+    metrics = rlm.Metrics({"*": rlm.Concat()})
+    # Batches of 3 envs by 3 steps, whose shape does not tell which axis is time.
+    recipe("TorchRL", collector=run.split(3, dim=1), num_envs=3, metrics=metrics)
+
+    wanted = []
+    starts = [0, 0, 0]
+    for time, env in np.argwhere((terminated | truncated)[..., 0].T):
+        wanted.append(reward[env, starts[env] : time + 1].sum())
+        starts[env] = time + 1
+    assert len(wanted) > 6
+    assert concatenated(metrics)["episode/return"] == wanted

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from tests.recipes.page import BLOCKS
+from tests.recipes.page import BLOCKS, PAGE
 
 LONGER = {"Stable-Baselines3": 30, "Lightning": 32}
 
@@ -16,3 +16,9 @@ def test_every_recipe_is_short():
     for heading, code in BLOCKS:
         glue = [line for line in code.splitlines() if not re.match("$|import |from ", line)]
         assert len(glue) <= LONGER.get(heading, 14), heading
+
+
+def test_the_table_of_contents_has_every_recipe():
+    contents = PAGE.partition("\n## ")[0]
+    anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading, _ in BLOCKS}
+    assert set(re.findall(r"\]\(#(.*?)\)", contents)) == anchors

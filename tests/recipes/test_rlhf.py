@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -34,6 +36,30 @@ def test_uneven_microbatches_give_the_means_of_one_batch():
     wanted = {"kl": KL[MASK].mean(), "max_ratio": RATIO[MASK].max(), "loss": LOSS[MASK].mean()}
     wanted |= {"reward": REWARD.mean(), "length": LENGTHS.mean(), "learning_rate": 1e-6}
     assert run_ranks(rank, 3) == [pytest.approx(wanted, rel=1e-12)] * 3
+
+
+@pytest.mark.parametrize("names", [[7, 3, 0, 12], ["a/b", "max", "min_c", "td_error"]])
+def test_a_group_may_lie_on_several_ranks(names):
+    group_of = np.array([0, 1, 0, 2, 1, 0, 0, 2, 3, 1, 2, 0])
+    rewards = np.where(group_of == 2, 0.1, REWARD)  # Group 2 is all equal, and 3 has one sample.
+    rows_of_rank = np.split(np.arange(12), [2, 2, 9])
+
+    def rank(comm):
+        rows = rows_of_rank[comm.rank]
+        metrics = rlm.Metrics(comm=comm)
+        given = recipe("Statistics for each group", metrics=metrics, comm=comm)
+        prompt_ids = [names[group] for group in group_of[rows]]
+        return given["group_advantages"](prompt_ids, rewards[rows].tolist()), metrics.reduce()
+
+    wanted = np.zeros(12)
+    deviations = [0]
+    for group in (0, 1):
+        members = rewards[group_of == group]
+        wanted[group_of == group] = (members - members.mean()) / members.std(ddof=1)
+        deviations.append(members.std(ddof=1))
+    for rows, (advantages, result) in zip(rows_of_rank, run_ranks(rank, 4)):
+        assert advantages == pytest.approx(wanted[rows])
+        assert result["group"] == pytest.approx({"std": np.mean(deviations), "all_equal": 0.5})
 
 
 @pytest.mark.parametrize("samples", [2, 9, 10])
@@ -77,3 +103,22 @@ def test_the_names_of_sources_may_hold_slashes():
         for source in sources:
             assert row[f"reward/{source}"] == pytest.approx(REWARD[sources == source].mean())
             assert row[f"samples/{source}"] == (sources == source).sum()
+
+
+def test_results_for_each_prompt_go_to_a_file_and_make_no_keys(tmp_path):
+    metrics = rlm.Metrics()
+    for step, prompts in enumerate([["a", "b"], ["c", "d"]]):
+        given = {"prompts": prompts, "rewards": torch.tensor([step, 0.5]), "step": step}
+        recipe("Results for each prompt", metrics=metrics, rank=0, **given)
+    assert metrics.reduce() == {"reward": 0.5}
+    lines = (tmp_path / "run/samples-0.jsonl").read_text().splitlines()
+    got = [(row["step"], row["prompt"], row["reward"]) for row in map(json.loads, lines)]
+    assert got == [(0, "a", 0), (0, "b", 0.5), (1, "c", 1), (1, "d", 0.5)]
+
+
+def test_a_key_for_each_prompt_would_stay_under_sum():
+    metrics = rlm.Metrics({"solved/*": rlm.Sum()})
+    for prompt in "abc":
+        metrics.add({"solved": {prompt: 1}})
+        result = metrics.reduce()
+    assert result == {"solved": {"a": 0, "b": 0, "c": 1}}

@@ -1,0 +1,54 @@
+"""The recipes for compiled code and for arrays on devices."""
+
+import functools
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import rlmetrics as rlm
+from tests.recipes.page import job, recipe
+from tests.support import need, need_installed
+
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX process groups")
+
+
+@needs_posix
+def test_a_simulator_is_read_once_for_each_rollout():
+    need_installed("torch")
+    short, long = json.loads(job("simulator"))
+    assert 0 < short["reads"] == long["reads"]
+    assert short["returns"] == [40, 90, 40, 40, 90] * 2
+    times = (np.arange(6)[:, None] % [2, 3]).ravel()
+    assert short["scaled"] == pytest.approx([*times, *(times - times.mean()) / times.std()])
+
+
+def test_values_returned_from_a_full_graph_are_those_of_one_batch(monkeypatch):
+    torch = need("torch")
+    # The default back end needs a C++ compiler, and most of a minute.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    inputs, targets = np.random.default_rng(0).normal(size=(2, 11, 1))
+    model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
+    torch.nn.init.constant_(model.weight, 2)
+    batches = zip(torch.tensor(inputs).split(4), torch.tensor(targets).split(4))
+    metrics = rlm.Metrics()
+    recipe("`torch.compile` and CUDA graphs", model=model, batches=batches, metrics=metrics)
+    error = 2 * inputs - targets
+    wanted = {"loss": np.square(error).mean(), "max_error": abs(error).max()}
+    assert metrics.reduce() == pytest.approx(wanted)
+
+
+@needs_posix
+def test_a_psum_counts_once():
+    need_installed("jax")
+    wanted = {"tokens": 10, "tokens_by_psum": 10, "tokens_of_all_copies": 40}
+    assert json.loads(job("pmap")) == wanted
+
+
+def test_losses_with_names_stay_apart():
+    losses = tuple(need("torch").tensor([1.0, 2.0, 6.0], requires_grad=True))
+    metrics = rlm.Metrics()
+    recipe("A tuple of losses", losses=losses, metrics=metrics)
+    metrics.add({"unnamed": losses})
+    assert metrics.reduce() == {"loss": {"policy": 1, "value": 2, "entropy": 6}, "unnamed": 3}
