@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from rlmetrics._base.checks import describe
 
@@ -15,7 +15,7 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:[/\\]")
 _CHUNK = 2**18
 
 
-def as_path(name: str, value: Any) -> Path:
+def as_path(name: str, value: object) -> Path:
     """Return an absolute path, so that a later change of directory does not move the file."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a path, got {describe(value)}.")
@@ -30,13 +30,15 @@ def as_path(name: str, value: Any) -> Path:
 def append(path: Path, data: bytes) -> None:
     """Hand all of `data` to the operating system, or leave the file as long as it was."""
     with open(path, "ab", buffering=0) as file:
-        size, rest = os.fstat(file.fileno()).st_size, memoryview(data)
+        size_before = os.fstat(file.fileno()).st_size
+        rest = memoryview(data)
         try:
             while rest:
-                rest = rest[file.write(rest) :]
+                written = file.write(rest)
+                rest = rest[written:]
         except BaseException:
             with contextlib.suppress(OSError):
-                file.truncate(size)
+                file.truncate(size_before)
             raise
 
 
@@ -48,6 +50,7 @@ def sync(path: Path) -> None:
                 sync(inner)
         _sync_names(path)
     elif path.is_file():
+        # Windows syncs only a file that is open for writing.
         _fsync(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
 
 
@@ -87,24 +90,35 @@ def rewrite(path: Path, chunks: Iterable[bytes]) -> None:
 
 def set_aside(path: Path, spans: Sequence[range], end: bytes = b"") -> None:
     """Cut spans of bytes out of a log, once they and `end` are safe in its `.dropped` file."""
-    dropped, before = dropped_path(path), path.stat()
-    size = dropped.stat().st_size if dropped.exists() else 0
-    starts, stops = [span.start for span in spans], [span.stop for span in spans]
+    dropped = dropped_path(path)
+    log_size = path.stat().st_size
+    dropped_size = dropped.stat().st_size if dropped.exists() else 0
     try:
-        with _open_like(path, dropped, extra=stat.S_IWUSR) as file:
+        # The log may be read-only, but later rewinds must be able to append here.
+        with _open_like(path, dropped, extra_mode=stat.S_IWUSR) as file:
             file.writelines(_read(path, spans))
             file.write(end)
         sync(dropped)
-        rewrite(path, _read(path, map(range, [0, *stops], [*starts, before.st_size])))
+        rewrite(path, _read(path, _gaps(spans, log_size)))
     except BaseException:
         with contextlib.suppress(OSError):
-            if path.stat().st_size == before.st_size:  # A retry will move those bytes again.
-                os.truncate(dropped, size)
+            if path.stat().st_size == log_size:  # A retry will move those bytes again.
+                os.truncate(dropped, dropped_size)
         raise
 
 
 def dropped_path(path: Path) -> Path:
+    """Return the file that takes what is cut out of the log at `path`."""
     return path.with_name(f"{_unlisted_name(path)}.dropped")
+
+
+def _gaps(spans: Sequence[range], size: int) -> Iterator[range]:
+    """Yield what lies before, between and after the spans, which are in order."""
+    start = 0
+    for span in spans:
+        yield range(start, span.start)
+        start = span.stop
+    yield range(start, size)
 
 
 def _read(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
@@ -115,9 +129,9 @@ def _read(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
                 yield file.read(min(_CHUNK, span.stop - start))
 
 
-def _open_like(model: Path, path: Path, extra: int = 0) -> BinaryIO:
+def _open_like(model: Path, path: Path, extra_mode: int = 0) -> BinaryIO:
     """Open `path` to append, with the permissions of `model` from its first moment on."""
-    mode = stat.S_IMODE(model.stat().st_mode) | extra
+    mode = stat.S_IMODE(model.stat().st_mode) | extra_mode
 
     def opener(name: str, flags: int) -> int:
         descriptor = os.open(name, flags, mode)

@@ -1,80 +1,113 @@
-"""The text of CSV cells.
+"""The text of CSV cells, and where a row of them ends.
 
-The csv module would not do: it hides where a record starts and ends in the file and which cells
-were quoted, guesses at stray quotes, and refuses long cells unless a process-wide limit is raised.
+The csv module would not do: it hides where a row starts and ends in the file and which cells were
+quoted, guesses at stray quotes, and refuses long cells unless a process-wide limit is raised.
 """
 
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rlmetrics.sinks._lines import LINE_ENDS, Lines
 
 SEPARATORS = ",;\t|"
 
-# A number with a decimal mark, which is group 1.
-FRACTION = re.compile(r"\s*[+-]?[0-9]*([.,])[0-9]+(?:[eE][+-]?[0-9]+)?\s*")
-# 1,000 may be one or a thousand.
-THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")
-
-_CELLS = {s: re.compile(rf'"[^"]*(?:""[^"]*)*"|[^"{s}]*') for s in SEPARATORS}
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
-_SIGN = "[=+\\-@\uff1d\uff0b\uff0d\uff20]"  # With the full-width forms.
-# Apostrophes are part of each match, so that `unguard` can tell ours from the user's.
-_FORMULA = re.compile(rf"'*(?:[\t\r]|\s*{_SIGN})")
-# A spreadsheet that expects another separator ignores our quotes, and starts cells inside the
-# text. A line of plain words after a dash, as in a list, can do no harm there.
-_INNER_FORMULA = rf"""(?='*(?:[^\S\t\r\n]|")*{_SIGN})"""
-_PLAIN_LINE = r"(?<=[\r\n])'* *[+-][\w .,]*(?:[\r\n]|\Z)"
-_INNER = {s: rf"""(?<=[{",;".replace(s, "")}\t\r\n])(?!{_PLAIN_LINE})""" for s in SEPARATORS}
+_COMMENT = re.compile(rb"#(?![,;\t|])")  # A column may be called "#".
 
 
-def guard(text: str, separator: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    text = re.sub(_INNER[separator] + _INNER_FORMULA, "'", text)
-    return f"'{text}" if _FORMULA.match(text) else text
+class _Grammar(NamedTuple):
+    cell_and_separator: re.Pattern[str]
+    line: re.Pattern[str]
 
 
-def unguard(text: str, separator: str) -> str:
-    text = text[1:] if text[:1] == "'" and _FORMULA.match(text[1:]) else text
-    return re.sub(f"{_INNER[separator]}'{_INNER_FORMULA}", "", text)
+def _grammar(separator: str) -> _Grammar:
+    quoted = '"[^"]*(?:""[^"]*)*"'
+    bare = f'[^"{separator}]*'
+    cell = f"(?:{quoted}|{bare})"
+    return _Grammar(
+        cell_and_separator=re.compile(f"({cell})[{separator}]"),
+        line=re.compile(f"{cell}(?:[{separator}]{cell})*"),
+    )
 
 
-def format_name(name: str, separator: str) -> str:
-    """Spaces around a name are in quotes, to tell them from those that someone typed for looks."""
-    cell = format_cell(name, separator)
-    return quote(cell) if name != name.strip() and not is_quoted(cell) else cell
+_GRAMMARS = {separator: _grammar(separator) for separator in SEPARATORS}
 
 
-def format_cell(value: Any, separator: str, decimal_mark: str = ".") -> str:
-    if not isinstance(value, str):
-        text = "" if value is None else repr(value).replace(".", decimal_mark)
-        return quote(text) if separator in text else text
-    text = guard(value, separator)
-    # Elsewhere than under commas, bare text such as 1.5 would have a say in the decimal mark.
-    like_a_number = separator != "," and FRACTION.fullmatch(text)
-    return quote(text) if like_a_number or separator in text or _NEEDS_QUOTES.search(text) else text
+def is_comment(line: bytes) -> bool:
+    """Tell whether a line starts as a comment does."""
+    return _COMMENT.match(line) is not None
 
 
 def quote(text: str) -> str:
+    """Return `text` as a cell in quotes."""
     return '"' + text.replace('"', '""') + '"'
 
 
 def is_quoted(cell: str) -> bool:
+    """Tell whether a cell is in quotes."""
     return cell.startswith('"')
 
 
 def unquote(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if is_quoted(cell) else cell
+    """Return the text of a cell."""
+    if is_quoted(cell):
+        return cell[1:-1].replace('""', '"')
+    return cell
 
 
-def split_cells(record: str, separator: str) -> list[str] | None:
-    """The cells of a record, with their quotes, or None if it has a quote out of place."""
-    if '"' not in record:
-        return record.split(separator)
-    cells, position = [], 0
-    while match := _CELLS[separator].match(record, position):
-        cells.append(match[0])
-        if match.end() == len(record):
-            return cells
-        if record[match.end()] != separator:
-            break
-        position = match.end() + 1
-    return None
+def is_well_quoted(text: str, separators: str) -> bool:
+    """Tell whether every quote in a line is in its place, under one of the `separators`."""
+    return any(_GRAMMARS[separator].line.fullmatch(text) for separator in separators)
+
+
+def split_cells(text: str, separator: str) -> list[str] | None:
+    """Return the cells of a line, with their quotes, or None if it has a quote out of place."""
+    if '"' not in text:
+        return text.split(separator)
+    if not is_well_quoted(text, separator):
+        return None
+    return _GRAMMARS[separator].cell_and_separator.findall(text + separator)
+
+
+def count_cells(data: bytes, separator: bytes) -> int:
+    """Count the cells of a well-quoted line, without making a string of each."""
+    outside_quotes = b"".join(data.split(b'"')[::2])
+    return outside_quotes.count(separator) + 1
+
+
+class LogicalLine(NamedTuple):
+    """One line of a file, or several where a cell in quotes holds line ends."""
+
+    number: int  # Of its first line.
+    data: bytes
+    is_whole: bool  # False if the file ends before it does.
+
+
+def logical_lines(lines: Lines, separators: str) -> Iterator[LogicalLine]:
+    """Join the lines that belong together. It takes no more of `lines` than it has yielded."""
+    for number, line in lines:
+        if _ends_inside_cell(line, separators):
+            yield _join_to_closing_quote(number, line, lines)
+        else:
+            yield LogicalLine(number, line, line.endswith(LINE_ENDS))
+
+
+def _ends_inside_cell(line: bytes, separators: str) -> bool:
+    if not _has_unpaired_quote(line):
+        return False
+    # A title or a comment may have a quote that opens no cell, as in: a 5" disk.
+    closed = line.decode("utf-8-sig", "replace") + '"'
+    return is_well_quoted(closed, separators)
+
+
+def _join_to_closing_quote(number: int, first_line: bytes, later_lines: Lines) -> LogicalLine:
+    parts = [first_line]
+    for _, line in later_lines:
+        parts.append(line)
+        if _has_unpaired_quote(line):
+            return LogicalLine(number, b"".join(parts), line.endswith(LINE_ENDS))
+    return LogicalLine(number, b"".join(parts), is_whole=False)
+
+
+def _has_unpaired_quote(line: bytes) -> bool:
+    return b'"' in line and line.count(b'"') % 2 == 1

@@ -5,48 +5,65 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-import numpy as np
+from rlmetrics.sinks._crc32c import crc32c
 
-from rlmetrics._base.arrays import Array
+_LENGTH_SIZE = 8
+_CHECKSUM_SIZE = 4
+_HEAD_SIZE = _LENGTH_SIZE + _CHECKSUM_SIZE
 
-_HEAD, _TAIL = 12, 4
-_BLOCK = 1024
+
+class Frame(NamedTuple):
+    """One event in a file, or a stretch that should have been one."""
+
+    size: int
+    data: bytes | None = None  # None if it is damaged.
+    warning: str = ""  # An end that a kill or a power cut tore gets none.
 
 
 def frame(data: bytes) -> bytes:
+    """Return an event's data as it is written to a file."""
     return _head(len(data)) + data + _checksum(data)
 
 
-def frames(path: Path) -> Iterator[tuple[int, bytes | None, str]]:
-    """Each frame's size and data. A bad one has no data, but the damage, or "" if it is torn."""
+def read_frames(path: Path) -> Iterator[Frame]:
+    """Yield frames that cover the whole file."""
     with open(path, "rb") as file:
-        start, end = 0, os.fstat(file.fileno()).st_size
+        end = os.fstat(file.fileno()).st_size
+        start = 0
         while start < end:
-            head, left = file.read(_HEAD), end - start
-            length = int.from_bytes(head[:8], "little")
-            size = _HEAD + length + _TAIL
-            if head != _head(length):
-                torn = left < _HEAD or _zeroed(file)
-                damage = f"the length at byte {start} is damaged, so the rest cannot be read"
-                yield left, None, "" if torn else damage
-                return
-            data = file.read(min(length, left))
-            if size <= left and file.read(_TAIL) == _checksum(data):
-                yield size, data, ""
-            elif size > left or _zeroed(file):
-                yield left, None, ""
-                return
-            else:
-                yield size, None, f"the event at byte {start} is damaged"
-            start = file.seek(start + size)
+            found = _read_frame(file, start, end - start)
+            yield found
+            start = file.seek(start + found.size)
 
 
-def _zeroed(file: BinaryIO) -> bool:
+def _read_frame(file: BinaryIO, start: int, bytes_left: int) -> Frame:
+    head = file.read(_HEAD_SIZE)
+    length = int.from_bytes(head[:_LENGTH_SIZE], "little")
+    if head != _head(length):
+        if bytes_left < _HEAD_SIZE or _rest_is_zero(file):
+            return Frame(bytes_left)
+        warning = f"the length at byte {start} is damaged, so the rest cannot be read"
+        return Frame(bytes_left, warning=warning)
+    size = _HEAD_SIZE + length + _CHECKSUM_SIZE
+    if size > bytes_left:
+        return Frame(bytes_left)
+    data = file.read(length)
+    if file.read(_CHECKSUM_SIZE) == _checksum(data):
+        return Frame(size, data)
+    if _rest_is_zero(file):
+        return Frame(bytes_left)
+    return Frame(size, warning=f"the event at byte {start} is damaged")
+
+
+def _rest_is_zero(file: BinaryIO) -> bool:
     """Tell whether the last byte read and all after it are zero, as a power cut leaves them."""
     file.seek(-1, os.SEEK_CUR)
-    return not any(block.strip(b"\0") for block in iter(lambda: file.read(_BLOCK), b""))
+    while block := file.read(1024):
+        if block.strip(b"\0"):
+            return False
+    return True
 
 
 @functools.lru_cache(maxsize=1024)
@@ -56,26 +73,7 @@ def _head(length: int) -> bytes:
 
 
 def _checksum(data: bytes) -> bytes:
-    """Masked CRC-32C. TensorBoard's own takes a byte at a time, too slowly to check a whole log."""
-    table, offsets = _table()
-    state = 0xFFFFFFFF
-    for start in range(0, len(data), _BLOCK):
-        block = data[start : start + _BLOCK]
-        size = len(block)
-        first = (int.from_bytes(block[:4], "little") ^ state).to_bytes(4, "little")
-        codes = np.frombuffer(first[:size] + block[4:], np.uint8)
-        state = int(np.bitwise_xor.reduce(table[offsets[-size:] + codes])) ^ (state >> 8 * size)
-    state ^= 0xFFFFFFFF
-    return struct.pack("<I", (((state >> 15) | (state << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-@functools.cache
-def _table() -> tuple[Array, Array]:
-    """A CRC is linear, so each byte adds a term that depends only on how many bytes follow it."""
-    terms = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        terms = (terms >> 1) ^ (terms & 1) * np.uint32(0x82F63B78)
-    rows = [terms]
-    for _ in range(_BLOCK - 1):
-        rows.append(terms[rows[-1] & 255] ^ (rows[-1] >> 8))
-    return np.concatenate(rows), 256 * np.arange(_BLOCK)[::-1]
+    """Return the CRC-32C, masked as the format asks."""
+    crc = crc32c(data)
+    rotated = (crc >> 15) | (crc << 17)
+    return struct.pack("<I", (rotated + 0xA282EAD8) & 0xFFFFFFFF)

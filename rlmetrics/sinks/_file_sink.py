@@ -1,19 +1,27 @@
 """What CSV, JSONL and TensorBoard share: they know which rows their files hold, and can go back."""
 
+from __future__ import annotations
+
 import abc
-import math
-import os
 import stat
 import warnings
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsInt
 
 from rlmetrics._base.checks import whole_number
-from rlmetrics._stateful import files
+from rlmetrics._stateful import files, forks
 from rlmetrics._stateful.locks import Lock
-from rlmetrics.sinks._rows import Row, as_cell, read_row, warn_left_out
+from rlmetrics.sinks._rows import Row, as_cell, convert_row, warn_left_out
+from rlmetrics.sinks._segments import (
+    Cut,
+    Log,
+    Position,
+    Segment,
+    cut_after_position,
+    cut_after_step,
+    position_of,
+)
 from rlmetrics.trees import Tree
 
 
@@ -21,44 +29,28 @@ class UnsafeLogError(ValueError):
     """A log cannot be continued until someone mends it. The row itself is fine."""
 
 
-class Record(NamedTuple):
-    """A stretch of a file."""
+class FileStatus(NamedTuple):
+    """Enough of `os.stat` to notice that someone else has changed a file."""
 
+    inode: int
     size: int
-    step: int | None = None  # None for what is not a row, such as a header.
-    fault: str | None = None  # Set if no reader could use it: the warning to give, or "" for none.
+    modified: int
 
 
-class Tally(NamedTuple):
-    """How many rows a log has, and a checksum of their steps by which to know them again."""
-
-    rows: int = 0
-    checksum: int = 0
-
-    def plus(self, step: int) -> "Tally":
-        return Tally(self.rows + 1, zlib.crc32(b"%x," % step, self.checksum))
+_STREAM = FileStatus(0, 0, 0)  # A pipe or a device has no past that could change.
 
 
-class SavedStep(int):
-    """A step to rewind to, with the rows that the log had at the time.
+class Contents(NamedTuple):
+    """What a log held when its file had this status."""
 
-    It is an `int` so that it passes through a subclass's own `rewind(step)`.
-    """
-
-    tally: Tally | None = None
-
-
-class Survey(NamedTuple):
-    """What the files held when they had this fingerprint."""
-
-    fingerprint: tuple[int, ...] | None
-    tally: Tally = Tally()
-    last_step: int | None = None
-    has_fault: bool = False
+    status: FileStatus | None  # None if there was no file.
+    end: Position
+    last_step: int | None
+    is_damaged: bool = False
 
 
 class FileSink(abc.ABC):
-    """A sink that appends one record for each row.
+    """A sink that appends one segment for each row.
 
     It reads its files before its first change, and again only if they are not as it left them. So
     a call that is cut short at any point leaves nothing to repair: the next one looks again.
@@ -67,133 +59,99 @@ class FileSink(abc.ABC):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._warned: set[str] = set()
-        self._lock = Lock(type(self).__name__)
-        self._forget()
+        self._set_up()
 
-    def _forget(self) -> None:
-        """Start as a new sink would, as a copy must."""
-        self._pid = os.getpid()
-        self._known: Survey | None = None
+    def _set_up(self) -> None:
+        """Make what a pickle leaves out."""
+        self._lock = Lock(type(self).__name__)
+        self._forget_files()
+        forks.watch(self)
+
+    def _forget_files(self) -> None:
+        """Know as little of the files as a new sink does. A copy must, since they may change."""
+        self._cached_contents: Contents | None = None
         self._started = False
+
+    def _after_fork(self) -> None:
+        self._forget_files()
+
+    # What each format provides.
 
     @abc.abstractmethod
     def _files(self) -> list[Path]:
-        """The files that hold the log, oldest first."""
+        """Return the files that hold the log, oldest first."""
 
     @abc.abstractmethod
-    def _records(self, file: Path) -> Iterator[Record]:
-        """Cut a file into records. Raise `UnsafeLogError` if it cannot be continued."""
+    def _segments(self, file: Path) -> Iterator[Segment]:
+        """Cut a file into segments. Raise `UnsafeLogError` if it cannot be continued."""
 
     @abc.abstractmethod
     def _write(self, row: Row, step: int) -> None:
-        """Add a row to the log, which is ready for it."""
+        """Add a row of converted values to the log, which is ready for it."""
 
-    def _convert(self, value: Any) -> Any:
-        """A value as `_write` takes it, or a `TypeError` if the format cannot hold it."""
+    # What a format may change.
+
+    def _convert(self, value: object) -> object:
+        """Return a value as `_write` takes it. Raise `TypeError` if the format cannot hold it."""
         return as_cell(value)
 
-    def _prepare(self) -> Survey:
+    def _prepare(self) -> Contents:
         """Make the log ready for a row."""
-        return self._survey()
+        return self._contents()
 
-    def _watched(self) -> Path:
-        """The path whose change shows that the log has changed."""
+    def _watched_path(self) -> Path:
+        """Return the path whose change shows that the log has changed."""
         return self._path
 
-    def _set_aside(self, file: Path, spans: list[range], has_fault: bool) -> None:
-        files.set_aside(file, spans)
+    def _set_aside(self, cut: Cut) -> None:
+        for file, spans in cut.spans.items():
+            files.set_aside(file, spans)
+
+    # Writing.
 
     def __call__(self, row: Tree, step: SupportsInt) -> None:
-        """Write one row, which may be nested. It is flushed when the call returns."""
-        flat, left_out = read_row(row, self._convert)
+        """Write one row. It has reached the operating system when the call returns.
+
+        Args:
+            row: Names and values, nested or flat. A value that the format cannot hold is left
+                out, with one warning for each name.
+            step: The step that the row belongs to.
+
+        Raises:
+            OSError: If the write fails. It is undone, so the call can be made again.
+            ValueError: If the log cannot be continued as it is. The message names the cause.
+
+        >>> import pathlib, tempfile
+        >>> from rlmetrics import JSONL
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "log.jsonl")
+        ...     JSONL(path)({"eval": {"return": 9}}, 100)
+        ...     print(path.read_text(), end="")
+        {"step": 100, "eval/return": 9}
+        """
+        converted, left_out = convert_row(row, self._convert)
         step = whole_number("step", step)
-        with self._own_lock():
-            known = self._prepare()
+        with self._lock.unheld():
+            before = self._prepare()
             if not self._started:
                 self._started = True
-                self._warn_if_earlier(step, known.last_step)
+                self._warn_if_earlier(step, before.last_step)
             try:
-                self._write(flat, step)
+                self._write(converted, step)
             except OSError:
-                # A write that was undone changed only the time, so a retry need not read the file.
-                before, after = known.fingerprint, self._fingerprint()
-                if before and after and before[:2] == after[:2]:
-                    self._known = known._replace(fingerprint=after)
+                self._keep_if_undone(before)
                 raise
-            self._known = Survey(self._fingerprint(), known.tally.plus(step), step)
+            self._cached_contents = Contents(self._file_status(), before.end.after(step), step)
         warn_left_out(self, left_out, self._warned)
 
-    def rewind(self, step: SupportsInt) -> None:
-        """Move the rows after `step` to a `.dropped` file beside the log."""
-        tally, step = getattr(step, "tally", None), whole_number("step", step)
-        with self._own_lock():
-            self._rewind(step, tally)
-            self._started = True
-
-    def close(self) -> None:  # noqa: B027
-        """Do nothing: the file is only open while a row is written."""
-
-    def _own_lock(self) -> Lock:
-        if self._pid != os.getpid():  # A fork is a copy too.
-            self._forget()
-        return self._lock.unheld()
-
-    def _tally(self) -> Tally:
-        with self._own_lock():
-            return self._survey().tally
-
-    def _survey(self) -> Survey:
-        fingerprint = self._fingerprint()
-        if self._known is None or self._known.fingerprint != fingerprint:
-            self._known, tally, last_step, has_fault = None, Tally(), None, False
-            for file in self._files():
-                for _, step, fault in self._records(file):
-                    has_fault |= fault is not None
-                    if step is not None:
-                        tally, last_step = tally.plus(step), step
-            self._known = Survey(fingerprint, tally, last_step, has_fault)
-        return self._known
-
-    def _rewind(self, last_step: float, saved: Tally | None) -> float:
-        """Set faults and later rows aside, and return the greatest step that stays.
-
-        If the log still begins with the `saved` rows, exactly those stay, whatever their steps.
-        """
-        self._known, tally, greatest, greatest_read = None, Tally(), -math.inf, -math.inf
-        later, faults = dict[Path, list[range]](), list[tuple[Path, range, str]]()
-        for file in self._files():
-            start = 0
-            for size, step, fault in self._records(file):
-                span, start = range(start, start + size), start + size
-                if fault is not None:
-                    faults.append((file, span, fault))
-                if step is None:
-                    continue
-                if tally == saved or step > last_step:
-                    _join(later.setdefault(file, []), span)
-                else:
-                    greatest = max(greatest, step)
-                if tally != saved:
-                    tally, greatest_read = tally.plus(step), max(greatest_read, step)
-                    if tally == saved:
-                        later, greatest = {}, greatest_read
-        for file, span, _ in faults:
-            later.setdefault(file, []).append(span)
-        for file, spans in later.items():
-            self._set_aside(file, sorted(spans, key=lambda span: span.start), bool(faults))
-        for file, _, fault in faults:
-            if fault:
-                dropped = files.dropped_path(file).name
-                warnings.warn(f"In {file}, {fault}. It has been moved to {dropped}.", stacklevel=4)
-        return greatest
-
-    def _fingerprint(self) -> tuple[int, ...] | None:
-        try:
-            status = self._watched().stat()
-        except FileNotFoundError:
-            return None
-        is_stream = not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
-        return () if is_stream else (status.st_ino, status.st_size, status.st_mtime_ns)
+    def _keep_if_undone(self, before: Contents) -> None:
+        """A write that was undone changed only the file's time, so a retry need not read it."""
+        old = before.status
+        new = self._file_status()
+        if old is None or new is None:
+            return
+        if old.inode == new.inode and old.size == new.size:
+            self._cached_contents = before._replace(status=new)
 
     def _warn_if_earlier(self, step: int, last_step: int | None) -> None:
         if last_step is not None and step < last_step:
@@ -204,19 +162,115 @@ class FileSink(abc.ABC):
                 stacklevel=3,
             )
 
+    def close(self) -> None:  # noqa: B027
+        """Do nothing: a file is open only while a row is written, so the sink stays usable.
+
+        >>> import pathlib, tempfile
+        >>> from rlmetrics import CSV
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "log.csv")
+        ...     sink = CSV(path)
+        ...     sink.close()
+        ...     sink({"loss": 0.5}, 100)
+        ...     path.read_text().split()
+        ['step,loss', '100,0.5']
+        """
+
+    # Going back.
+
+    def rewind(self, step: SupportsInt) -> None:
+        """Move the rows after `step` to a `.dropped` file beside the log.
+
+        Args:
+            step: The greatest step that stays. -1 starts the log over.
+
+        Raises:
+            ValueError: If the log cannot be continued as it is. The message names the cause.
+
+        >>> import pathlib, tempfile
+        >>> from rlmetrics import CSV
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sink = CSV(pathlib.Path(folder, "log.csv"))
+        ...     sink({"loss": 0.5}, 100)
+        ...     sink({"loss": 0.25}, 200)
+        ...     sink.rewind(100)
+        ...     for path in sorted(pathlib.Path(folder).iterdir()):
+        ...         print(path.name, path.read_text().split())
+        log.csv ['step,loss', '100,0.5']
+        log.csv.dropped ['200,0.25']
+        """
+        last_step = whole_number("step", step)
+        with self._lock.unheld():
+            self._rewind(last_step, position_of(step))
+            self._started = True
+
+    def _rewind(self, last_step: float, saved: Position | None) -> Cut:
+        """Go back to `saved` if the log has that position, or else to `last_step`.
+
+        Damage is moved out either way.
+        """
+        self._cached_contents = None
+        cut = None
+        if saved is not None:
+            cut = cut_after_position(self._read_log(), saved)
+        if cut is None:
+            cut = cut_after_step(self._read_log(), last_step)
+        self._set_aside(cut)
+        for file, segment in cut.damage:
+            if segment.warning:
+                dropped = files.dropped_path(file).name
+                message = f"In {file}, {segment.warning}. It has been moved to {dropped}."
+                warnings.warn(message, stacklevel=4)
+        return cut
+
+    # Reading.
+
+    def _end_position(self) -> Position:
+        """Return where the log ends now. A `Logger` asks, to know whether a row has arrived."""
+        with self._lock.unheld():
+            return self._contents().end
+
+    def _contents(self) -> Contents:
+        status = self._file_status()
+        if self._cached_contents is None or self._cached_contents.status != status:
+            # Reading also resets what a format knows, so an interrupt must force another reading.
+            self._cached_contents = None
+            self._cached_contents = self._read_contents(status)
+        return self._cached_contents
+
+    def _read_contents(self, status: FileStatus | None) -> Contents:
+        end = Position()
+        last_step = None
+        is_damaged = False
+        for _, segments in self._read_log():
+            for segment in segments:
+                if segment.is_damaged:
+                    is_damaged = True
+                if segment.step is not None:
+                    end = end.after(segment.step)
+                    last_step = segment.step
+        return Contents(status, end, last_step, is_damaged)
+
+    def _read_log(self) -> Log:
+        return [(file, self._segments(file)) for file in self._files()]
+
+    def _file_status(self) -> FileStatus | None:
+        try:
+            status = self._watched_path().stat()
+        except FileNotFoundError:
+            return None
+        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+            return FileStatus(status.st_ino, status.st_size, status.st_mtime_ns)
+        return _STREAM
+
     def __getstate__(self) -> dict[str, Any]:
-        """It names no private class. The path is text, since `Path` moves between Pythons."""
-        return vars(self) | {"_path": str(self._path), "_lock": None, "_known": None}
+        """Name no private class. The path is text, since `Path` moves between Pythons."""
+        return vars(self) | {"_path": str(self._path), "_lock": None, "_cached_contents": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _path=Path(state["_path"]), _lock=Lock(type(self).__name__))
-        self._forget()
+        vars(self).update(state)
+        self._path = Path(state["_path"])
+        self._set_up()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self._path)!r})"
-
-
-def _join(spans: list[range], span: range) -> None:
-    """Append `span`, as part of the last one if they touch, so that a long log needs few."""
-    start = spans.pop().start if spans and spans[-1].stop == span.start else span.start
-    spans.append(range(start, span.stop))

@@ -1,17 +1,22 @@
 """What a sink is, and what every sink does to a row before it writes it."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from rlmetrics._base.arrays import snapshot
+from rlmetrics._base.arrays import Array, snapshot
 from rlmetrics._base.checks import describe
-from rlmetrics.trees import Tree, leaves, name_of
+from rlmetrics.trees import Tree, by_name, leaves
+
+T = TypeVar("T")
 
 Row = dict[str, Any]
+Cell = float | str | Array | None  # What every built-in sink accepts.
 
 _MAX_DEPTH = 32
 _SIMPLE = frozenset({float, int, bool, str, type(None)})
@@ -23,89 +28,128 @@ class Sink(Protocol):
 
     It may also have `close()` and `rewind(step)`, which a `Logger` then calls.
 
+    >>> from rlmetrics import Logger, Metrics
     >>> def show(row: dict[str, float], step: int) -> None:
     ...     print(step, row)
     >>> sinks: list[Sink] = [show]
-    >>> sinks[0]({"loss": 0.5}, 100)
-    100 {'loss': 0.5}
+    >>> Logger(Metrics(), sinks).write({"eval": {"return": 9.5}}, 100)
+    100 {'eval/return': 9.5}
     """
 
-    def __call__(self, row: dict[str, Any], step: int, /) -> object: ...
+    def __call__(self, row: dict[str, Any], step: int, /) -> object:
+        """Take one row. Raise `OSError` to be given it again with the next.
+
+        Args:
+            row: Names and values, in a dict that this sink may keep or change. Numbers are Python's
+                own or numpy arrays of any shape. Other values are as the user gave them.
+            step: The step that the row belongs to.
+
+        Returns:
+            Anything. It is ignored.
+        """
 
 
-def plain_row(row: Tree) -> Row:
-    """Copy a nested row as a flat one, whose numbers are Python's own or in numpy arrays."""
-    flat: Row = {}
-    for path, leaf in leaves(row):
-        if (name := name_of(path)) in flat:
-            raise ValueError(f"Two paths have the name {name!r}. Give one of them another key.")
-        flat[name] = plain_value(name, leaf)
-    if "step" in flat and "metrics/step" in flat:
+def plain_row(tree: Tree) -> Row:
+    """Copy a tree as a flat row, whose numbers are Python's own or in numpy arrays."""
+    row = {name: plain_value(name, leaf) for name, leaf in by_name(leaves(tree)).items()}
+    if "step" in row and "metrics/step" in row:
         raise ValueError(
             "A metric called 'step' is written as 'metrics/step', which this row also has. "
             "Give one of them another key."
         )
-    return flat
+    return row
 
 
-def plain_value(name: str, leaf: Any) -> Any:
+def plain_value(name: str, leaf: object) -> object:
+    """Copy numbers as Python's own or as a numpy array, and let anything else through."""
     if type(leaf) in _SIMPLE:
         return leaf
-    if not (isinstance(leaf, list | tuple) and _has_none(name, leaf)):
-        try:
-            return snapshot(repr(name), leaf)
-        except (TypeError, ValueError):
-            kind = getattr(getattr(leaf, "dtype", None), "kind", "O")
-            if isinstance(leaf, complex) or kind in tuple("biufc") or hasattr(leaf, "is_complex"):
-                raise  # These are numbers, and something is wrong with them.
-    return copy_value(leaf)
+    if _is_list_with_none(name, leaf):  # An array would have NaN in its place.
+        return _copy_value(leaf)
+    try:
+        return snapshot(repr(name), leaf)
+    except (TypeError, ValueError):
+        if _is_numeric(leaf):
+            raise
+    return _copy_value(leaf)
 
 
-def _has_none(name: str, items: list[Any] | tuple[Any, ...], depth: int = 0) -> bool:
+def _is_list_with_none(name: str, value: object, depth: int = 0) -> bool:
+    if not isinstance(value, list | tuple):
+        return False
     if depth > _MAX_DEPTH:
         raise ValueError(f"{name!r} nests over {_MAX_DEPTH} lists deep. Does it contain itself?")
-    inner = [_has_none(name, item, depth + 1) for item in items if isinstance(item, list | tuple)]
-    return any(inner) or any(item is None for item in items)
+    # Every inner list is visited, even after a None, so that a cycle is always refused.
+    inner_lists = (item for item in value if isinstance(item, list | tuple))
+    found_inside = [_is_list_with_none(name, item, depth + 1) for item in inner_lists]
+    return any(found_inside) or any(item is None for item in value)
 
 
-def copy_value(value: Any) -> Any:
-    """Copy lists and arrays, which their owner may change. Other objects stay themselves."""
+def _is_numeric(leaf: object) -> bool:
+    """Tell numbers that could not be read from an object that was never meant as numbers."""
+    is_tensor = hasattr(leaf, "is_complex")
+    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
+    return is_tensor or isinstance(leaf, complex) or kind in ("b", "i", "u", "f", "c")
+
+
+def copy_row(row: Row) -> Row:
+    """Copy a row that is plain already, with the lists and arrays that its owner may change."""
+    return {name: _copy_value(value) for name, value in row.items()}
+
+
+def _copy_value(value: Any) -> object:
     if type(value) in _SIMPLE:
         return value
     if type(value) is list:
-        return [copy_value(item) for item in value]
-    return value.copy() if is_array(value) else value
+        return [_copy_value(item) for item in value]
+    if is_array(value):
+        return value.copy()
+    return value
 
 
-def is_array(value: Any) -> bool:
-    """Tell an array of numbers from all else. Huge integers are kept as objects."""
+def is_array(value: object) -> bool:
+    """Tell an array of numbers from all else."""
     if not isinstance(value, np.ndarray):
         return False
-    kind = value.dtype.kind
-    return kind in "biuf" or (kind == "O" and all(type(item) is int for item in value.flat))
+    if value.dtype.kind == "O":  # This is how integers too large for int64 are kept.
+        return all(type(item) is int for item in value.flat)
+    return value.dtype.kind in "biuf"
 
 
-def as_cell(value: Any) -> Any:
+def as_cell(value: Any) -> Cell:
     """Return a number, text, None or an array of numbers. Anything else is a `TypeError`."""
     if type(value) in _SIMPLE or is_array(value):
-        return value
+        cell: Cell = value
+        return cell
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     raise TypeError(describe(value))
 
 
-def read_row(row: Tree, convert: Callable[[Any], Any]) -> tuple[Row, Row]:
-    """Split a row into what `convert` takes and what it does not, with `step` out of the way."""
-    taken, left_out = {}, {}
-    for name, value in plain_row(row).items():
+def as_table_cell(value: object) -> Cell:
+    """As `as_cell`, but an array of one element becomes that number."""
+    cell = as_cell(value)
+    if isinstance(cell, np.ndarray) and cell.size == 1:
+        number: float = cell.item()
+        return number
+    return cell
+
+
+def convert_row(tree: Tree, convert: Callable[[object], T]) -> tuple[dict[str, T], Row]:
+    """Return the converted values, with `step` renamed, and those that gave a `TypeError`."""
+    converted = {}
+    left_out = {}
+    for name, value in plain_row(tree).items():
+        written_name = "metrics/step" if name == "step" else name
         try:
-            taken["metrics/step" if name == "step" else name] = convert(value)
+            converted[written_name] = convert(value)
         except TypeError:
             left_out[name] = value
-    return taken, left_out
+    return converted, left_out
 
 
 def warn_left_out(sink: object, left_out: Row, warned: set[str]) -> None:
+    """Warn of each name that is not in `warned` yet, and add it."""
     for name, value in left_out.items():
         if name not in warned:
             warned.add(name)
@@ -114,3 +158,8 @@ def warn_left_out(sink: object, left_out: Row, warned: set[str]) -> None:
                 "numbers or text, or to a sink that can.",
                 stacklevel=3,
             )
+
+
+def to_utf8(text: str) -> bytes:
+    """Encode any text. A lone surrogate, which UTF-8 lacks, is spelled with a backslash."""
+    return text.encode("utf-8", "backslashreplace")

@@ -1,30 +1,39 @@
 """Rows as tables in a terminal."""
 
+from __future__ import annotations
+
 import io
 import math
 import sys
 import time
-import unicodedata
-from collections.abc import Iterator
-from typing import Any, SupportsInt, TextIO
-
-import numpy as np
+from typing import Any, NamedTuple, SupportsInt, TextIO
 
 from rlmetrics._base.checks import describe, whole_number
 from rlmetrics._stateful import envelope
-from rlmetrics.moments import Moments
-from rlmetrics.sinks._rows import as_cell, read_row, warn_left_out
+from rlmetrics.sinks._console_table import format_table
+from rlmetrics.sinks._rows import Cell, as_table_cell, convert_row, warn_left_out
 from rlmetrics.trees import Tree
 
-_BAR = 20
-_LONGEST_TEXT = 100
-_STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
+_BAR_WIDTH = 20
+_SLOWEST_SPEED = 1e-9  # In steps per second. Below it, no time left is shown.
+_STANDARD_STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
+
+
+class _FirstRow(NamedTuple):
+    step: int
+    time: float
 
 
 class Console:
-    """Prints each row as an aligned table grouped by prefix, to `file` or else standard output.
+    """A sink that prints each row as an aligned table, grouped by prefix.
 
-    With `total_steps`, the heading also has a progress bar and the time left.
+    Numbers get about four digits, and `memory/*_bytes` is shown in MB or GB. An array of one
+    element is shown as that number, and any other by its shape, mean and range.
+
+    Args:
+        file: An open text file. None means whatever `sys.stdout` is when a row comes.
+        total_steps: The step at which the run will end. With it, each heading also has a progress
+            bar and the time left.
 
     >>> Console()({"loss": 0.25, "episode": {"return": {"mean": 21.5, "std": 3.0}}}, 1000)
     step 1,000
@@ -43,118 +52,104 @@ class Console:
         self._total = None
         if total_steps is not None:
             self._total = whole_number("total_steps", total_steps, minimum=1)
-        self._first: tuple[int, float] | None = None  # The step and time of the first row.
+        self._first: _FirstRow | None = None
+        # The step and the table of a row that was written, but whose flush failed.
         self._unflushed: tuple[int, list[str]] | None = None
         self._warned: set[str] = set()
 
     def __call__(self, row: Tree, step: SupportsInt) -> None:
-        """Print one row, which may be nested."""
-        flat, left_out = read_row(row, as_cell)
+        """Print one row, and flush the file.
+
+        Args:
+            row: Names and values, nested or flat. A value that is no number, array, text or None is
+                left out, with one warning for each name.
+            step: The step that the row belongs to.
+
+        >>> Console(total_steps=400)({"memory": {"cpu_peak_bytes": 1_250_000_000}}, 100)
+        step 100 of 400  [#####...............] 25%
+          memory/
+            cpu_peak_bytes  1.25 GB
+        <BLANKLINE>
+        """
+        cells, left_out = convert_row(row, as_table_cell)
         step = whole_number("step", step)
-        lines = list(_grouped(_cells(flat)))
-        width = max((_width(label) for label, text in lines if text), default=0)
-        table = [
-            f"  {label}{' ' * (width - _width(label))}  {text}".rstrip() for label, text in lines
-        ]
-        text = "\n".join([f"step {step:,}{self._progress(flat, step)}", *table]) + "\n\n"
+        table = format_table(cells)
+        text = "\n".join([self._heading(cells, step), *table]) + "\n\n"
         file = sys.stdout if self._file is None else self._file
-        encoding = getattr(file, "encoding", None) or "utf-8"
-        if not "±".encode(encoding, "ignore"):
-            text = text.replace("±", "+/-")
-        if self._unflushed != (step, table):  # Else this is a retry, and the file has the text.
-            file.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        self._unflushed = step, table
+        is_retry = self._unflushed == (step, table)
+        if not is_retry:
+            file.write(_encodable(text, file))
+        self._unflushed = (step, table)
         file.flush()
         self._unflushed = None
         warn_left_out(self, left_out, self._warned)
 
+    def _heading(self, row: dict[str, Cell], step: int) -> str:
+        if self._total is None:
+            return f"step {step:,}"
+        speed = self._speed(row, step)
+        done = min(max(step, 0), self._total)
+        bar = ("#" * (_BAR_WIDTH * done // self._total)).ljust(_BAR_WIDTH, ".")
+        heading = f"step {step:,} of {self._total:,}  [{bar}] {100 * done // self._total}%"
+        if done < self._total and speed > _SLOWEST_SPEED:
+            heading += f"  {_format_duration((self._total - done) / speed)} left"
+        return heading
+
+    def _speed(self, row: dict[str, Cell], step: int) -> float:
+        """Return the row's own steps per second, or else the mean since the first row."""
+        now = time.monotonic()
+        if self._first is None:
+            self._first = _FirstRow(step, now)
+        speed = row.get("time/steps_per_second")
+        if isinstance(speed, int | float):
+            return speed
+        if now > self._first.time:
+            return (step - self._first.step) / (now - self._first.time)
+        return math.nan
+
     def __getstate__(self) -> dict[str, Any]:
         """A standard stream travels by its name, and the first row's time as an age."""
-        names = (name for name in _STREAMS if self._file and self._file is getattr(sys, name))
-        age = self._first and (self._first[0], time.monotonic() - self._first[1])
-        return {**vars(self), "_file": next(names, self._file), "_age": age}
+        state = vars(self) | {"_first": None, "_age": None}
+        if self._first is not None:
+            state["_age"] = (self._first.step, time.monotonic() - self._first.time)
+        for name in _STANDARD_STREAMS:
+            if self._file is not None and self._file is getattr(sys, name):
+                state["_file"] = name
+                break
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_warned": set(), **state, "_unflushed": None})
+        self._warned = set()  # A pickle of the first release has neither this nor an age.
+        vars(self).update(state)
+        self._unflushed = None
+        self._first = None
         age = vars(self).pop("_age", None)
-        self._first = age and (age[0], time.monotonic() - age[1])
+        if age is not None:
+            step, seconds = age
+            self._first = _FirstRow(step, time.monotonic() - seconds)
         if isinstance(state["_file"], str):
             self._file = getattr(sys, state["_file"])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Console":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Console:
         if isinstance(self._file, io.TextIOWrapper):  # An open file cannot be copied, only shared.
             memo[id(self._file)] = self._file
         return envelope.deep_copy(self, self.__getstate__(), memo)
 
     def __repr__(self) -> str:
-        return "Console()" if self._file is None else f"Console({self._file!r})"
-
-    def _progress(self, row: dict[str, Any], step: int) -> str:
-        if self._total is None:
-            return ""
-        now = time.monotonic()
-        first_step, first_time = self._first = self._first or (step, now)
-        speed = row.get("time/steps_per_second")
-        if not isinstance(speed, int | float):
-            speed = (step - first_step) / (now - first_time) if now > first_time else math.nan
-        done = min(max(step, 0), self._total)
-        bar = ("#" * (_BAR * done // self._total)).ljust(_BAR, ".")
-        text = f" of {self._total:,}  [{bar}] {100 * done // self._total}%"
-        if done == self._total or not speed > 1e-9:
-            return text
-        minutes, seconds = divmod(round((self._total - done) / speed), 60)
-        return f"{text}  {minutes // 60}:{minutes % 60:02d}:{seconds:02d} left"
+        if self._file is None:
+            return "Console()"
+        return f"Console({self._file!r})"
 
 
-def _cells(row: dict[str, Any]) -> dict[str, str]:
-    """Format each value, with a mean and the deviation, extrema and count beside it as one."""
-    stems = {
-        name.removesuffix("/mean")
-        for name in row
-        if name.endswith("/mean") and f"{name[:-5]}/std" in row and name[:-5] not in row
-    }
-    cells = {}
-    for name, value in row.items():
-        stem, _, last = name.rpartition("/")
-        if stem not in stems or last not in ("mean", "std", "min", "max", "count"):
-            cells[name] = _format(value)
-        elif last == "mean":
-            present = (part for part in ("min", "max", "count") if f"{stem}/{part}" in row)
-            rest = ", ".join(f"{part} {_format(row[f'{stem}/{part}'])}" for part in present)
-            spread = f"{_format(value)} ± {_format(row[f'{stem}/std'])}"
-            cells[stem] = f"{spread}  ({rest})" if rest else spread
-    return cells
+def _format_duration(seconds: float) -> str:
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02d}:{whole_seconds:02d}"
 
 
-def _grouped(cells: dict[str, str]) -> Iterator[tuple[str, str]]:
-    """Labels and values: first the names without a prefix, then each prefix with its names."""
-    groups: dict[str, list[tuple[str, str]]] = {"": []}
-    for name, text in cells.items():
-        prefix, slash, rest = _escape(name).partition("/")
-        heading, label = (prefix + slash, f"  {rest}") if slash else ("", prefix)
-        groups.setdefault(heading, []).append((label, text))
-    for heading, lines in groups.items():
-        yield from [(heading, ""), *lines] if heading else lines
-
-
-def _format(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        moments = Moments.of(value)
-        parts = (f"{part} {_format(getattr(moments, part))}" for part in ("mean", "min", "max"))
-        return f"array {value.shape}" + (f": {', '.join(parts)}" if value.size else "")
-    if isinstance(value, str):
-        cut = "..." if len(value) > _LONGEST_TEXT else ""
-        return _escape(value[:_LONGEST_TEXT]) + cut or '""'
-    if type(value) is float:
-        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
-    return f"{value:,}" if type(value) is int else str(value)
-
-
-def _escape(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def _width(text: str) -> int:
-    """How many columns a terminal gives to `text`."""
-    wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
-    return len(text) + wide - sum(unicodedata.combining(letter) > 0 for letter in text)
+def _encodable(text: str, file: TextIO) -> str:
+    """Spell out the characters that the file's encoding lacks."""
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    if not "±".encode(encoding, "ignore"):
+        text = text.replace("±", "+/-")
+    return text.encode(encoding, "backslashreplace").decode(encoding)

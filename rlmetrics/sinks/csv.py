@@ -1,6 +1,7 @@
 """Rows as comma-separated values."""
 
-import codecs
+from __future__ import annotations
+
 import itertools
 import re
 from collections.abc import Iterator
@@ -9,22 +10,44 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._stateful import files
-from rlmetrics.sinks._csv_form import Form, FormError
-from rlmetrics.sinks._csv_syntax import SEPARATORS, split_cells, unquote
-from rlmetrics.sinks._file_sink import Record
-from rlmetrics.sinks._line_log import LINE_ENDS, LineLog, Lines, torn
-from rlmetrics.sinks._rows import Row
+from rlmetrics.sinks._csv_body import parse_body, widen
+from rlmetrics.sinks._csv_header import Header, new_header, parse_header
+from rlmetrics.sinks._csv_syntax import (
+    SEPARATORS,
+    LogicalLine,
+    is_comment,
+    is_well_quoted,
+    logical_lines,
+)
+from rlmetrics.sinks._line_log import LineLog
+from rlmetrics.sinks._lines import (
+    FormatError,
+    Lines,
+    could_start_with,
+    decode,
+    is_blank,
+    line_end_of,
+    read_lines,
+    torn_row,
+    without_bom,
+)
+from rlmetrics.sinks._rows import Cell, Row, as_table_cell
+from rlmetrics.sinks._segments import Segment
 
 _MAX_TITLE_LINES = 100
-_NUMBERS = re.compile(r"[0-9.eE+-]+(?:[,;\t|] *[0-9.eE+-]+)+")
-_COMMENT = re.compile(r"#(?![,;\t|])")  # A column may be called "#".
+_ROW_OF_NUMBERS = re.compile(r"[0-9.eE+-]+(?:[,;\t|] *[0-9.eE+-]+)+")
 
 
 class CSV(LineLog):
-    """Appends rows to a table with `step` first. Missing cells are empty; arrays are left out.
+    """A sink that appends rows to a table, with `step` as its first column.
 
-    A column that comes late is added by an atomic rewrite. Text that a spreadsheet would run as a
-    formula gets an apostrophe in front. A file that was saved again is continued in its own form.
+    Missing cells are empty. An array of one element is written as that number, and any other array
+    is left out. A new name gets a column, by an atomic rewrite that costs about a copy of the file.
+    Text that a spreadsheet would run as a formula gets an apostrophe in front.
+
+    Args:
+        path: A local file. It and its folders are made at the first row. One that exists is
+            continued, with the separator, decimal mark and line ends that it has.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -38,108 +61,79 @@ class CSV(LineLog):
     200,0.25,9
     """
 
-    _form: Form | None  # As `_parse` found it in the file; None if that has no header yet.
+    _file_header: Header | None  # Set whenever the file is read. None if it has none yet.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_form": None}
+    def _convert(self, value: object) -> Cell:
+        return as_table_cell(value)
 
     def _write(self, row: Row, step: int) -> None:
         values = {name: value for name, value in row.items() if not isinstance(value, np.ndarray)}
-        form, text = (self._form or Form()).fit(values, step)
-        line = self._encode(text)
-        if self._form is None:
-            self._append(self._encode(form.separator.join(form.header)) + line)
-        elif form is self._form:
-            self._append(line)
+        header = self._file_header or new_header()
+        by_column, new_names = header.place(values, step)
+        if new_names:
+            header = header.extended(new_names)
+        line = self._encode_line(header.format_row(by_column))
+        if self._file_header is None:
+            self._append(self._encode_line(header.text()) + line)
+        elif new_names:
+            self._rewrite(self._file_header, header, line)
         else:
-            new = form.header[len(self._form.header) :]
-            if not self._path.is_file():
-                cause = f"it is not a regular file, so it cannot get the column {new[0]!r}"
-                raise self._refusal(cause, "Give every key in the first row")
-            files.rewrite(self._path, itertools.chain(self._widened(self._form, new), [line]))
-            self._last_line = b""
-        self._form = form
+            self._append(line)
+        self._file_header = header
 
-    def _widened(self, form: Form, new: list[str]) -> Iterator[bytes]:
-        """The file's records with the `new` columns, and otherwise byte for byte."""
-        for raw, record, _, cells in self._read(self._lines()):
-            if cells:
-                added = new if record.step is None else [""] * len(new)
-                padding = [""] * (len(form.header) + 1 - len(cells))
-                raw = raw.rstrip(b"\r\n") + self._encode(form.separator.join(padding + added))
-            yield raw
-        if not cells:
-            yield self._missing_end()
+    def _rewrite(self, old: Header, new: Header, line: bytes) -> None:
+        """Give the file more columns, and one more line."""
+        if not self._path.is_file():
+            column = new.cells[len(old.cells)]
+            cause = f"it is not a regular file, so it cannot get the column {column!r}"
+            raise self._refusal(cause, "Give every key in the first row")
+        widened = widen(read_lines(self._path), old, new, self._line_end)
+        files.rewrite(self._path, itertools.chain(widened, [line]))
+        self._last_line = b""
 
-    def _parse(self, lines: Lines) -> Iterator[Record]:
-        self._form = None
-        for raw, record, form, _ in self._read(lines):
-            if self._form is None and record.fault is None:
-                self._adopt_line_end(raw)
-                self._form = form
-            yield record
+    def _parse(self, lines: Lines) -> Iterator[Segment]:
+        self._file_header = None
+        yield from self._parse_top(lines)
+        if self._file_header is not None:
+            yield from parse_body(lines, self._file_header)
 
-    def _read(self, lines: Lines) -> Iterator[tuple[bytes, Record, Form | None, list[str]]]:
-        """Each record with the form so far, and its cells if it is the header or a row."""
-        form, titles = None, list[tuple[int, str]]()
-        try:
-            for number, line in lines:
-                raw, whole = _complete(line, lines, form.separator if form else SEPARATORS)
-                content, cells = raw.removeprefix(codecs.BOM_UTF8), list[str]()
-                record = Record(len(raw))
-                if not content.strip():
-                    pass
-                elif not whole and (form or b"step,".startswith(content.strip(b"\0")[:5])):
-                    record = torn(number, raw)
-                elif form:
-                    cells = _cells(number, self._decode(number, raw), form)
-                    record = Record(len(raw), form.read(number, cells) if cells else None)
-                elif not _COMMENT.match(text := self._decode(number, raw)):
-                    if form := Form.of_header(text):
-                        cells = form.header
-                    else:
-                        titles.append((number, text))
-                        if _NUMBERS.fullmatch(text) or len(titles) > _MAX_TITLE_LINES:
-                            break
-                yield raw, record, form, cells
-            if titles and not form:
-                raise _no_header(*titles[0])
-        except FormError as error:
-            raise self._refusal(*error.args) from None
+    def _parse_top(self, lines: Lines) -> Iterator[Segment]:
+        """Read the header and what is above it, and leave the rest of `lines`."""
+        titles = []
+        for line in logical_lines(lines, SEPARATORS):
+            if _is_torn_header(line):
+                yield torn_row(line.number, line.data)
+                continue
+            self._line_end = line_end_of(line.data)
+            yield Segment(len(line.data))
+            text = decode(line.number, line.data)
+            if is_blank(line.data) or is_comment(without_bom(line.data)):
+                continue
+            self._file_header = parse_header(text)
+            if self._file_header is not None:
+                return
+            titles.append(line)
+            if _ROW_OF_NUMBERS.fullmatch(text) or len(titles) > _MAX_TITLE_LINES:
+                break  # The header would have come by now.
+        if titles:
+            raise _no_header_error(titles[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_file_header": None}
 
 
-def _complete(line: bytes, lines: Lines, separators: str) -> tuple[bytes, bool]:
-    """The record that starts with `line`, and whether it ends as it should.
-
-    A line end inside quotes belongs to a cell.
-    """
-    if not line.count(b'"') % 2:
-        return line, line.endswith(LINE_ENDS)
-    closed = line.decode("utf-8-sig", "replace") + '"'
-    if not any(split_cells(closed, separator) for separator in separators):
-        return line, line.endswith(LINE_ENDS)  # This quote opens no cell.
-    parts = [line]
-    for _, following in lines:
-        parts.append(following)
-        if following.count(b'"') % 2:
-            return b"".join(parts), following.endswith(LINE_ENDS)
-    return b"".join(parts), False
+def _is_torn_header(line: LogicalLine) -> bool:
+    if line.is_whole or is_blank(line.data):
+        return False
+    return could_start_with(without_bom(line.data), b"step,")
 
 
-def _cells(number: int, text: str, form: Form) -> list[str]:
-    """A row's cells, or none for an empty row or a comment."""
-    if form.step_column == 0 and _COMMENT.match(text):
-        return []
-    cells = split_cells(text, form.separator)
-    if cells is None:
-        raise FormError(f"line {number} has a quote out of place")
-    return cells if any(unquote(cell).strip() for cell in cells) else []
-
-
-def _no_header(number: int, text: str) -> FormError:
-    if not any(split_cells(text, separator) for separator in SEPARATORS):
-        return FormError(f"line {number} has a quote out of place")
-    return FormError(
+def _no_header_error(first_line: LogicalLine) -> FormatError:
+    number = first_line.number
+    text = decode(number, first_line.data)
+    if not is_well_quoted(text, SEPARATORS):
+        return FormatError(f"line {number} has a quote out of place")
+    return FormatError(
         f"no column is called 'step', in line {number}, {text[:60]!r}, or in a header below it",
         "Rename the column that holds the steps to 'step'",
     )

@@ -1,23 +1,40 @@
 """Rows as JSON Lines."""
 
-import codecs
+from __future__ import annotations
+
 import json
 import math
+import reprlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from rlmetrics._base.arrays import Array
 from rlmetrics._base.checks import whole_number
-from rlmetrics.sinks._file_sink import Record, UnsafeLogError
-from rlmetrics.sinks._line_log import LINE_ENDS, LineLog, Lines, torn
-from rlmetrics.sinks._rows import Row, as_cell, plain_value
+from rlmetrics.sinks._line_log import LineLog
+from rlmetrics.sinks._lines import (
+    LINE_ENDS,
+    FormatError,
+    Lines,
+    could_start_with,
+    decode,
+    is_blank,
+    line_end_of,
+    torn_row,
+    without_bom,
+)
+from rlmetrics.sinks._rows import Row, as_cell, is_array, plain_value
+from rlmetrics.sinks._segments import Segment
 
 
 class JSONL(LineLog):
-    """Appends one strict JSON object for each row: flat, with `step` first.
+    """A sink that appends one strict JSON object for each row: flat, with `step` first.
 
-    NaN and infinity become `null`, and arrays become lists.
+    NaN and infinity become `null`, and arrays become nested lists.
+
+    Args:
+        path: A local file. It and its folders are made at the first row. One that exists is
+            continued.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -27,51 +44,97 @@ class JSONL(LineLog):
     {"step": 100, "train/loss": 0.5, "tags": ["a", null]}
     """
 
-    def _convert(self, value: Any) -> Any:
-        if type(value) is float:
-            return value if math.isfinite(value) else None
-        if isinstance(value, list | tuple):
-            return [self._convert(plain_value("a list", item)) for item in value]
-        if isinstance(value, np.ndarray):
-            if value.dtype.kind == "f":
-                return np.where(np.isfinite(value), value.astype(object), np.array(None)).tolist()
-            if value.dtype.kind in "OU":
-                return self._convert(value.tolist())
-            return as_cell(value).tolist()
-        return as_cell(value)
+    def _convert(self, value: object) -> object:
+        return _as_json(value)
 
     def _write(self, row: Row, step: int) -> None:
-        self._append(self._encode(json.dumps({"step": step, **row}, allow_nan=False)))
+        text = json.dumps({"step": step, **row}, allow_nan=False)
+        self._append(self._encode_line(text))
 
-    def _parse(self, lines: Lines) -> Iterator[Record]:
+    def _parse(self, lines: Lines) -> Iterator[Segment]:
         has_rows = False
         for number, line in lines:
             if number == 1:
-                self._adopt_line_end(line)
-            content = line.removeprefix(codecs.BOM_UTF8).strip()
+                self._line_end = line_end_of(line)
+            if is_blank(line):
+                yield Segment(len(line))
+                continue
             try:
-                record = Record(len(line), self._step_of(number, line) if content else None)
-            except UnsafeLogError:
-                if line.endswith(LINE_ENDS) or not (has_rows or _could_be_a_row(content)):
-                    raise
-                record = torn(number, line)
-            has_rows |= record.step is not None
-            yield record
-
-    def _step_of(self, number: int, line: bytes) -> int:
-        text = self._decode(number, line)
-        try:
-            values = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            cause = f"line {number} is not one JSON object ({error})"
-            raise self._refusal(cause, "Leave one object on each line") from None
-        try:
-            return whole_number("step", values["step"])
-        except (KeyError, TypeError, ValueError):
-            raise self._refusal(f'line {number} is not an object with a whole "step"') from None
+                step = _step_of(number, line)
+            except FormatError:
+                if _may_be_torn(line, has_rows):
+                    yield torn_row(number, line)
+                    continue
+                if not has_rows:
+                    _check_any_line_has_step(number, line, lines)
+                raise
+            has_rows = True
+            yield Segment(len(line), step)
 
 
-def _could_be_a_row(content: bytes) -> bool:
-    """Tell the start of a first row from a one-line file that is someone else's."""
-    start = b'{"step":'
-    return start.startswith(content.strip(b"\0")[: len(start)])
+def _as_json(value: object) -> object:
+    """Return `value` in the types of strict JSON, or raise `TypeError`."""
+    if type(value) is float:
+        return value if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [_as_json(plain_value("a list", item)) for item in value]
+    if isinstance(value, np.ndarray):
+        return _array_as_json(value)
+    return as_cell(value)
+
+
+def _array_as_json(array: Array) -> object:
+    if array.dtype.kind == "f":
+        return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()
+    if array.dtype.kind in "OU":
+        return _as_json(array.tolist())
+    if is_array(array):
+        return array.tolist()
+    raise TypeError(f"JSON cannot hold an array of {array.dtype}.")
+
+
+def _parse_line(number: int, line: bytes) -> object:
+    text = decode(number, line)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = f"line {number} is not one JSON object ({error})"
+        raise FormatError(cause, "Leave one object on each line") from None
+
+
+def _step_of(number: int, line: bytes) -> int:
+    values = _parse_line(number, line)
+    step = values.get("step") if isinstance(values, dict) else None
+    try:
+        return whole_number("step", step)
+    except (TypeError, ValueError):
+        raise FormatError(f'line {number} is not an object with a whole "step"') from None
+
+
+def _may_be_torn(line: bytes, follows_rows: bool) -> bool:
+    """Tell a row that a kill cut short from a bad line, or a one-line file of someone else's."""
+    if line.endswith(LINE_ENDS):
+        return False
+    return follows_rows or could_start_with(without_bom(line).strip(), b'{"step":')
+
+
+def _check_any_line_has_step(number: int, line: bytes, later_lines: Lines) -> None:
+    """Refuse another tool's file as a whole, since mending its first line would not help."""
+    keys = _keys_of(number, line)
+    if not keys or "step" in keys:
+        return
+    if not any("step" in _keys_of(*later) for later in later_lines):
+        raise FormatError(
+            f'there is no "step" in any line, so line {number} is not a row. Its keys are '
+            f"{reprlib.repr(keys)}",
+            'Rename the key that holds the steps to "step"',
+        )
+
+
+def _keys_of(number: int, line: bytes) -> list[str]:
+    """Return the keys of the object on a line, or none if something else is there."""
+    try:
+        values = _parse_line(number, line)
+    except FormatError:
+        return []
+    return list(values) if isinstance(values, dict) else []

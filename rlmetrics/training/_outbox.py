@@ -3,27 +3,36 @@
 import collections
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlmetrics._base.checks import whole_number
 from rlmetrics._stateful import codec
 from rlmetrics._stateful.locks import Lock, NestedCallError
-from rlmetrics.sinks._file_sink import FileSink, SavedStep, Tally, UnsafeLogError
-from rlmetrics.sinks._rows import Row, Sink, copy_value, plain_row
+from rlmetrics.sinks._file_sink import FileSink, UnsafeLogError
+from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
+from rlmetrics.sinks._segments import Position, SavedStep, position_of
 from rlmetrics.sinks.console import Console
 
 ROW_LIMIT = 1000
 
-_CAN_PASS = (OSError, UnsafeLogError)  # The disk's fault or the file's, and not the row's.
+# Something is wrong with the disk or the file and not with the row, so a later try may work.
+_RECOVERABLE = (OSError, UnsafeLogError)
 
 
-class Letter(NamedTuple):
+class QueuedRow(NamedTuple):
     """A row on its way to a sink."""
 
     row: Row
     step: int
-    reached: int  # The greatest step of the rows before it.
+    previous_step: int  # The greatest step of the rows before it.
+
+
+class _Attempt(NamedTuple):
+    """The row that was last handed to the sink, in a call that may not have returned."""
+
+    queued: QueuedRow
+    end_before: Position | None  # Where the log ended. With None, the row counts as taken.
 
 
 class Outbox:
@@ -34,148 +43,220 @@ class Outbox:
     """
 
     def __init__(
-        self, sink: Sink, letters: Iterable[Letter] = (), rewinds: Iterable[int] = ()
+        self, sink: Sink, rows: Iterable[QueuedRow] = (), rewinds: Iterable[int] = ()
     ) -> None:
         self.sink = sink
-        self.lost = 0
-        self._letters = collections.deque(letters)
+        self.lost = 0  # How many rows were dropped because too many were waiting.
+        self._queue = collections.deque(rows)
         self._rewinds = list(rewinds)  # To be made before the next row.
-        # The letter that was last handed over, and how many rows the file had before that.
-        self._sent: tuple[Letter, int | None] | None = None
-        self._busy = Lock("Logger")
+        self._attempt: _Attempt | None = None
+        self._flushing = Lock("Logger")
 
-    def post(self, letter: Letter) -> None:
+    def add(self, queued: QueuedRow) -> None:
         """Queue a row. Doing so again before a flush changes nothing."""
-        if not (self._letters and self._letters[-1] is letter):
-            self._letters.append(letter)
+        if not self._queue or self._queue[-1] is not queued:
+            self._queue.append(queued)
 
-    def held(self) -> list[Letter]:
-        letters = list(self._letters)
-        with contextlib.suppress(*_CAN_PASS):
-            return letters[self._has_taken_first() :]
-        return letters
+    def unwritten(self) -> list[QueuedRow]:
+        """Return the rows that the sink does not have."""
+        rows = list(self._queue)
+        with contextlib.suppress(*_RECOVERABLE):
+            if self._sink_has_first_row():
+                return rows[1:]
+        return rows
 
-    def _has_taken_first(self) -> bool:
-        if not (self._sent and self._letters and self._sent[0] is self._letters[0]):
+    def _sink_has_first_row(self) -> bool:
+        """Tell whether a flush was cut short after the sink took a row that is still queued."""
+        attempt = self._attempt
+        if attempt is None or not self._queue or attempt.queued is not self._queue[0]:
             return False
-        before, tally = self._sent[1], self._tally()
-        return before is None or tally is None or tally.rows > before
+        end = self._end_of_log()
+        if end is None or attempt.end_before is None:
+            return True
+        return end.rows > attempt.end_before.rows
 
-    def _tally(self) -> Tally | None:
-        return self.sink._tally() if isinstance(self.sink, FileSink) else None
+    def _end_of_log(self) -> Position | None:
+        if isinstance(self.sink, FileSink):
+            return self.sink._end_position()
+        return None
 
     def flush(self, *, rewind_now: bool = False) -> None:
-        """Deliver the waiting rows, unless this is a call from inside a flush, which will."""
-        if self._busy._is_owned():
+        """Deliver the waiting rows, unless this is a call from inside a flush, which will.
+
+        Rewinds wait until there is a row to write, unless `rewind_now` is set.
+        """
+        if self._flushing.is_held():
             return
-        with self._busy:
+        with self._flushing:
             try:
-                if self._has_taken_first():
-                    self._letters.popleft()
-                while self._rewinds and (self._letters or rewind_now):
-                    if hasattr(self.sink, "rewind"):
-                        self.sink.rewind(self._rewinds[0])
-                    del self._rewinds[:1]
-                while self._letters:
-                    self._send(self._letters[0])
-                    if self._letters:  # The sink may have had this outbox retired.
-                        self._letters.popleft()
+                if self._sink_has_first_row():
+                    self._queue.popleft()
+                if self._queue or rewind_now:
+                    self._send_rewinds()
+                self._send_rows()
             finally:
-                while len(self._letters) > ROW_LIMIT:
-                    self._letters.popleft()
+                while len(self._queue) > ROW_LIMIT:
+                    self._queue.popleft()
                     self.lost += 1
 
-    def _send(self, letter: Letter, *, first_try: bool = True) -> None:
-        row, tally = {name: copy_value(value) for name, value in letter.row.items()}, self._tally()
-        self._sent = letter, tally.rows if tally else None
+    def _send_rewinds(self) -> None:
+        while self._rewinds:
+            if hasattr(self.sink, "rewind"):
+                self.sink.rewind(self._rewinds[0])
+            if self._rewinds:  # The sink may have called back, and had this outbox discarded.
+                del self._rewinds[0]
+
+    def _send_rows(self) -> None:
+        while self._queue:
+            self._send(self._queue[0])
+            if self._queue:  # As in `_send_rewinds`.
+                self._queue.popleft()
+
+    def _send(self, queued: QueuedRow, *, is_retry: bool = False) -> None:
+        row = copy_row(queued.row)
+        end_before = self._end_of_log()
+        self._attempt = _Attempt(queued, end_before)
         try:
-            self.sink(row, letter.step)
-        except _CAN_PASS:
-            if self._tally() == tally:
-                self._sent = None
+            self.sink(row, queued.step)
+        except _RECOVERABLE:
+            if self._end_of_log() == end_before:
+                self._attempt = None  # The row stays queued.
             raise
         except Exception as error:
-            # Only another try can tell a signal handler's error from one that the row causes. A
-            # subclass would see that try, so it gets one only for a handler's refused call.
-            retry = type(self.sink).__call__ is FileSink.__call__ or type(error) is NestedCallError
-            if first_try and retry and tally is not None and self._tally() == tally:
+            # Only another try can tell a signal handler's error from one that the row causes.
+            if not is_retry and self._can_retry(error, end_before):
                 with contextlib.suppress(Exception):
-                    self._send(letter, first_try=False)
+                    self._send(queued, is_retry=True)
             else:
-                self._sent = letter, None
+                self._attempt = _Attempt(queued, None)  # Given up, so that it blocks no other row.
             raise
 
-    def retire(self) -> None:
-        """Empty an outbox that was replaced, so that a flush under way sends no row twice."""
-        self._letters.clear()
-        self._rewinds.clear()
-
-    def _check_idle(self) -> None:
-        """Refuse a signal handler that would close or replace this outbox in mid-row."""
-        if isinstance(self.sink, FileSink):
-            self._busy.unheld()
+    def _can_retry(self, error: Exception, end_before: Position | None) -> bool:
+        """A subclass would see the second try, so it gets one only for a handler's refused call."""
+        is_built_in = type(self.sink).__call__ is FileSink.__call__
+        if not (is_built_in or type(error) is NestedCallError):
+            return False
+        return end_before is not None and self._end_of_log() == end_before
 
     def close(self) -> None:
         """Try the waiting rows once more, and close the sink whatever comes of that."""
-        self._check_idle()
+        self._check_not_flushing()
         try:
             self.flush()
         except OSError as error:
-            message = f"{self.sink!r} still has {len(self._letters)} unwritten rows: {error}"
-            raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+            message = f"{self.sink!r} still has {len(self._queue)} unwritten rows: {error}"
+            if error.errno:
+                raise OSError(error.errno, message) from error
+            raise OSError(message) from error
         finally:
             if hasattr(self.sink, "close"):
                 self.sink.close()
 
-    def rewound(self, step: int, *, anew: bool = False) -> "Outbox":
-        """An outbox without the rows after `step`. `anew` cancels the rewinds not yet made."""
-        self._check_idle()
-        held = [old._replace(reached=min(old.reached, step)) for old in self.held()]
-        waiting = [] if anew else self._rewinds
-        exact = [old for old in waiting if isinstance(old, SavedStep)]
-        plain = min([step, *(old for old in waiting if not isinstance(old, SavedStep))])
-        return Outbox(self.sink, (old for old in held if old.step <= step), [*exact, plain])
+    def _check_not_flushing(self) -> None:
+        """Refuse a signal handler that would close or replace this outbox in mid-row."""
+        if isinstance(self.sink, FileSink):
+            self._flushing.unheld()
 
-    def address(self) -> str:
-        """What names this sink in a state. Those with the same address go by their order."""
+    # A rewind or a load makes new outboxes, so that a Logger can switch to them in one step.
+
+    def rewound(self, step: int) -> "Outbox":
+        """Return an outbox that goes back to `step`, after the rewinds that are waiting here."""
+        self._check_not_flushing()
+        to_positions = [rewind for rewind in self._rewinds if isinstance(rewind, SavedStep)]
+        to_steps = [rewind for rewind in self._rewinds if not isinstance(rewind, SavedStep)]
+        earliest = min([step, *to_steps])
+        return Outbox(self.sink, self._unwritten_up_to(step), [*to_positions, earliest])
+
+    def loaded_at(self, step: int) -> "Outbox":
+        """Return an outbox for a state that ends at `step`, and has no entry for this sink."""
+        self._check_not_flushing()
+        return Outbox(self.sink, self._unwritten_up_to(step), [step])
+
+    def loaded(self, entry: Mapping[str, Any]) -> "Outbox":
+        """Return an outbox that takes the sink back to what `save` gave."""
+        self._check_not_flushing()
+        step = whole_number("step", entry["step"])
+        rewind = step
+        if entry["tally"] is not None:
+            rewind = SavedStep(step)
+            rewind.position = Position(*(whole_number("tally", part) for part in entry["tally"]))
+        return Outbox(self.sink, _decode_rows(entry["held"], step), [rewind])
+
+    def _unwritten_up_to(self, step: int) -> list[QueuedRow]:
+        return [
+            queued._replace(previous_step=min(queued.previous_step, step))
+            for queued in self.unwritten()
+            if queued.step <= step
+        ]
+
+    def discard(self) -> None:
+        """Empty an outbox that was replaced, so that a flush under way sends no row twice."""
+        self._queue.clear()
+        self._rewinds.clear()
+
+    # Its entry in a Logger's state.
+
+    def sink_name(self) -> str:
+        """Return what a state calls this sink. Sinks with the same name go by their order."""
         if isinstance(self.sink, FileSink):
             return f"{type(self.sink).__name__} {self.sink._path.name}"
-        return "Console" if isinstance(self.sink, Console) else "other"
+        if isinstance(self.sink, Console):
+            return "Console"
+        return "other"
 
     def save(self, last_row_step: int) -> dict[str, Any]:
-        """What the sink has, and what it has yet to take, in JSON types."""
-        held, tally = self.held(), None
-        if self._rewinds:  # The file still has rows that are to go.
-            tally = getattr(self._rewinds[-1], "tally", None)
-        else:
-            with contextlib.suppress(*_CAN_PASS):
-                tally = self._tally()
+        """Return what the sink has, and what it has yet to take, in JSON types."""
+        unwritten = self.unwritten()
+        last_written_step = unwritten[0].previous_step if unwritten else last_row_step
+        position = self._position_to_save()
         return {
-            "sink": self.address(),
-            "step": min([held[0].reached if held else last_row_step, *map(int, self._rewinds)]),
-            "tally": list(tally) if tally else None,
-            "held": [[letter.step, self._encode(letter.row)] for letter in held],
+            "sink": self.sink_name(),
+            "step": int(min([last_written_step, *self._rewinds])),
+            "tally": None if position is None else list(position),
+            "held": [[queued.step, self._encode_row(queued.row)] for queued in unwritten],
         }
 
-    def _encode(self, row: Row) -> list[list[Any]]:
-        pairs = []  # Not a dict, whose keys a JSON writer may sort.
+    def _position_to_save(self) -> Position | None:
+        if self._rewinds:  # The log still has rows that are to go.
+            return position_of(self._rewinds[-1])
+        try:
+            return self._end_of_log()
+        except _RECOVERABLE:
+            return None
+
+    def _encode_row(self, row: Row) -> list[list[object]]:
+        """Return pairs, since a JSON writer may sort a dict. What JSON cannot hold is left out."""
+        takes_paths_as_text = isinstance(self.sink, FileSink | Console)
+        pairs: list[list[object]] = []
         for name, value in row.items():
-            if isinstance(value, os.PathLike) and self.address() != "other":
+            if takes_paths_as_text and isinstance(value, os.PathLike):
                 value = os.fsdecode(value)
             with contextlib.suppress(TypeError, RecursionError):
                 pairs.append([name, codec.encode(value)])
         return pairs
 
-    def loaded(self, saved: dict[str, Any]) -> "Outbox":
-        """An outbox that takes this one's sink back to what `save` gave."""
-        self._check_idle()
-        rewind = reached = whole_number("step", saved["step"])
-        if saved["tally"] is not None:
-            rewind = SavedStep(rewind)
-            rewind.tally = Tally(*(whole_number("tally", part) for part in saved["tally"]))
-        letters = []
-        for step, pairs in saved["held"]:
-            row = plain_row({name: codec.decode(value) for name, value in pairs})
-            letters.append(Letter(row, whole_number("step", step, minimum=0), reached))
-            reached = max(reached, letters[-1].step)
-        return Outbox(self.sink, letters, [rewind])
+
+def _decode_rows(held: Iterable[Any], previous_step: int) -> list[QueuedRow]:
+    rows = []
+    for saved_step, pairs in held:
+        row = plain_row({name: codec.decode(value) for name, value in pairs})
+        step = whole_number("step", saved_step, minimum=0)
+        rows.append(QueuedRow(row, step, previous_step))
+        previous_step = max(previous_step, step)
+    return rows
+
+
+def load_outboxes(
+    outboxes: Sequence[Outbox], entries: Iterable[Mapping[str, Any]], last_row_step: int
+) -> tuple[list[Outbox], list[str]]:
+    """Return outboxes that go back to a state, and its sinks whose rows no sink here takes."""
+    unused = list(entries)
+    loaded = []
+    for outbox in outboxes:
+        matches = [entry for entry in unused if entry["sink"] == outbox.sink_name()]
+        if matches:
+            unused.remove(matches[0])
+            loaded.append(outbox.loaded(matches[0]))
+        else:
+            loaded.append(outbox.loaded_at(last_row_step))
+    return loaded, [entry["sink"] for entry in unused if entry["held"]]

@@ -10,9 +10,10 @@ _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NU
 
 
 def peak_memory() -> dict[str, int]:
-    """The peaks that this platform reports, under their names in a row."""
+    """Return the peaks that this platform reports, under their names in a row."""
     peaks = {}
-    if (resident := _peak_resident_bytes()) is not None:
+    resident = _peak_resident_bytes()
+    if resident is not None:
         peaks["memory/cpu_peak_bytes"] = resident
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is not None and cuda.is_initialized():
@@ -31,13 +32,14 @@ def _peak_resident_bytes() -> int | None:
         return None
     import resource
 
-    unit = 1 if sys.platform == "darwin" else 1024
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and the others kB.
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def warn_if_one_of_several(owner: str) -> None:
     """Warn, from a constructor, that `owner` has no communicator although it seems to need one."""
-    if sign := _sign_of_other_ranks():
+    sign = _sign_in_environment() or _sign_in_torch() or _sign_in_jax()
+    if sign is not None:
         warnings.warn(
             f"This process is one of several ({sign}), but its {owner} has comm=None, so every "
             "rank will write. Pass a communicator, or LocalComm() if you mean that.",
@@ -45,18 +47,27 @@ def warn_if_one_of_several(owner: str) -> None:
         )
 
 
-def _sign_of_other_ranks() -> str | None:
-    """Why this process looks like one of several, or None if it does not."""
+def _sign_in_environment() -> str | None:
     for variable in _WORLD_SIZES:
         size = os.environ.get(variable, "")
         if size.isdecimal() and int(size) > 1:
             return f"{variable}={size}"
+    return None
+
+
+def _sign_in_torch() -> str | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         ranks = distributed.get_world_size()
         if ranks != 1:
             return f"torch.distributed has {ranks} ranks"
+    return None
+
+
+def _sign_in_jax() -> str | None:
     # `jax.process_count()` would start the back end, after which the processes could not connect.
-    jax = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    processes = getattr(jax, "num_processes", None) or 1
-    return f"JAX has {processes} processes" if processes > 1 else None
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    processes = getattr(state, "num_processes", None)
+    if processes is not None and processes > 1:
+        return f"JAX has {processes} processes"
+    return None

@@ -1,51 +1,56 @@
 """Reduce metrics into rows, and hand the rows to sinks."""
 
+from __future__ import annotations
+
 import contextlib
-import math
-import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsInt
 
 from rlmetrics._base.checks import as_list, check_callable, describe, whole_number
-from rlmetrics._stateful import envelope
+from rlmetrics._stateful import envelope, forks
 from rlmetrics._stateful.feed import Box
 from rlmetrics._stateful.locks import Lock
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._file_sink import FileSink
-from rlmetrics.sinks._rows import Row, Sink, plain_row
-from rlmetrics.training._outbox import ROW_LIMIT, Letter, Outbox
+from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
+from rlmetrics.training._lost_arrays import warn_of_lost_arrays
+from rlmetrics.training._outbox import ROW_LIMIT, Outbox, QueuedRow, load_outboxes
 from rlmetrics.training._process import peak_memory, warn_if_one_of_several
+from rlmetrics.training._progress import Progress, RankReport, progress_entries
 from rlmetrics.trees import Tree, children
 
-_NO_ROW = -1
+_NOT_PICKLED = ("_feed", "_state_box", "_lock", "_changing")
 
 
-class _Progress(NamedTuple):
-    """All that a row changes, so that it changes in one step."""
+class _State(NamedTuple):
+    """All that a call replaces. It is one value, so that Ctrl-C leaves the old one or the new."""
 
-    started: float
-    since: float  # When this interval began.
-    logged_step: int  # Where it began.
-    iteration: int = 0
-    last_row_step: int = _NO_ROW  # The greatest step logged or written.
-    newest: Letter | None = None  # A row that may not be in every outbox yet.
+    progress: Progress
+    outboxes: Sequence[Outbox]  # One for each sink.
+    newest: QueuedRow | None = None  # A row that may not be in every outbox yet.
 
-    def with_row(self, row: Row, step: int) -> "_Progress":
-        letter = Letter(row, step, self.last_row_step)
-        return self._replace(newest=letter, last_row_step=max(self.last_row_step, step))
-
-    def on_other_clock(self, now: float) -> "_Progress":
-        """Turn times into ages, or ages back into times."""
-        return self._replace(started=float(now - self.started), since=float(now - self.since))
+    def with_row(self, progress: Progress, row: Row, step: int) -> _State:
+        """Return the state at `progress`, with one more row."""
+        newest = QueuedRow(row, step, progress.last_row_step)
+        last_row_step = max(progress.last_row_step, step)
+        return _State(progress._replace(last_row_step=last_row_step), self.outboxes, newest)
 
 
 class Logger:
-    """Turns each interval of `metrics` into one flat row, which rank 0 hands to the `sinks`.
+    """Turns each interval of a `Metrics` into one flat row, which rank 0 hands to the sinks.
 
-    A sink is any callable `sink(row, step)`, with optional `close()` and `rewind(step)`. One that
-    raises `OSError` gets a warning and its rows again with the next; up to 1,000 rows are kept.
-    The first interval begins at step `start`. `derive(row)` returns more entries for a row.
+    A sink that raises `OSError` gets a warning, and its rows again with the next; up to 1,000 are
+    kept. Any other error is raised once the other sinks have the row. Leaving a `with` block calls
+    `close`. It is safe to use from several threads, but not from a signal handler.
+
+    Args:
+        metrics: What to reduce. Its communicator and its clock are the logger's too.
+        sinks: Callables `sink(row, step)`, which may also have `close()` and `rewind(step)`. If the
+            only files are CSVs, an array that they leave out gives one warning for its name.
+        start: The step at which the first interval begins, for `time/steps_per_second`.
+        derive: Gets a copy of each row of `log`, on every rank, and returns None or a tree of
+            entries to add or replace. Take ratios here, since the row is pooled already.
 
     >>> metrics = Metrics()
     >>> def show(row, step):
@@ -66,160 +71,173 @@ class Logger:
     ) -> None:
         if not isinstance(metrics, Metrics):
             raise TypeError(f"metrics must be a Metrics, got {describe(metrics)}.")
-        sinks = as_list("sinks", sinks)
-        for index, sink in enumerate(sinks):
-            check_callable(f"sinks[{index}]", sink)
-            if isinstance(sink, type):
-                raise TypeError(f"sinks[{index}] is a class. Write {sink.__name__}(...).")
+        self._metrics = metrics
+        self._sinks = _checked_sinks(sinks)
         if derive is not None:
             check_callable("derive", derive)
-        self._metrics, self._sinks, self._derive = metrics, sinks, derive
+        self._derive = derive
         self._closed = False
-        self._begin(_Progress(0.0, 0.0, whole_number("start", start, minimum=0)))
+        self._warned_arrays: set[str] = set()
+        start = whole_number("start", start, minimum=0)
+        self._feed = metrics._feed()
+        now = float(self._feed.clock())
+        self._set_up(Progress(started=now, since=now, logged_step=start))
         if not self._feed.has_comm:
             warn_if_one_of_several("Metrics")
 
-    def _begin(self, ages: _Progress) -> None:
-        self._feed = self._metrics._feed()
-        self._progress = Box(ages.on_other_clock(self._feed.clock()))
-        self._outboxes = [Outbox(sink) for sink in self._sinks]
-        self._pid = os.getpid()
+    def _set_up(self, progress: Progress) -> None:
+        self._state_box = Box(_State(progress, [Outbox(sink) for sink in self._sinks]))
         self._lock = Lock("Logger")  # Keeps other threads out, but lets a sink call back.
         self._changing = Lock("Logger")  # Refuses a signal handler while a change is half made.
+        forks.watch(self)
 
-    def _turn(self) -> Lock:
-        """The lock, unless this thread is inside a call that its holder may be waiting for."""
-        if not self._lock._is_owned():
-            self._feed.check_unheld()
-            for sink in self._sinks:
-                if isinstance(sink, FileSink):
-                    sink._lock.unheld()
-        return self._lock
+    def _after_fork(self) -> None:
+        """Leave the rows and rewinds that are waiting to the parent."""
+        progress = self._state_box.value.progress
+        self._state_box.value = _State(progress, [Outbox(sink) for sink in self._sinks])
 
     def log(self, step: SupportsInt) -> dict[str, Any]:
-        """Reduce, and return the same flat row on every rank. Collective: one allgather.
+        """End the interval, and hand its row to the sinks. Collective: one allgather.
 
-        The row is written at the largest step of any rank.
+        If the reduction or `derive` raises, the values stay in the `Metrics`.
+
+        Args:
+            step: This rank's step, from 0. The row is written at the largest step of any rank.
+
+        Returns:
+            The same flat row on every rank. Beside the results, it has `iteration`, `time/elapsed`,
+            `time/interval`, `time/steps_per_second`, `memory/*_peak_bytes` where the platform tells
+            them, and `nans/<name>` where NaN were skipped. A metric of the same name wins.
+
+        >>> metrics = Metrics()
+        >>> logger = Logger(metrics, [])
+        >>> metrics.add({"policy": {"loss": [1, float("nan"), 3]}})
+        >>> row = logger.log(100)
+        >>> row["policy/loss"], row["nans/policy/loss"], row["iteration"]
+        (2.0, 1, 0)
         """
-
-        def note() -> tuple[Any, ...]:
-            self._check_open()
-            ages, history = before.on_other_clock(now), (before.iteration, before.logged_step)
-            own_step = whole_number("step", step, minimum=0)
-            return own_step, ages.started, ages.since, peak_memory(), history
-
-        def finish(results: dict[Any, Any], nans: dict[str, int], notes: list[Any]) -> _Progress:
-            row.update(self._build_row(results, nans, notes))
-            largest = max(note[0] for note in notes)
-            after = before._replace(since=now, logged_step=largest, iteration=before.iteration + 1)
-            return after.with_row(row, largest)
-
-        row: Row = {}
-        with self._turn():
+        with self._checked_lock():
             with self._changing.unheld():
-                before, now = self._settle(), self._feed.clock()
-                self._feed.reduce("Logger.log", note, finish, self._progress)
-                self._settle()
+                row = self._reduce(step)
+                self._queue_newest()
             self._flush()
-        return plain_row(row)
+            self._warn_of_lost_arrays(row)
+        return copy_row(row)
 
-    def _build_row(self, results: dict[Any, Any], nans: dict[str, int], notes: list[Any]) -> Row:
-        steps, elapsed, intervals, peaks, histories = zip(*notes)
-        envelope.check_same_history("Logger", histories)
-        progress = self._progress.value
-        taken, interval = max(steps) - progress.logged_step, max(intervals)
-        extras = {
-            "iteration": progress.iteration,
-            "time/elapsed": max(elapsed),
-            "time/interval": interval,
-            "time/steps_per_second": taken / interval if interval > 0 <= taken else math.nan,
-        }
-        for rank_peaks in peaks:
-            extras |= {name: max(peak, extras.get(name, 0)) for name, peak in rank_peaks.items()}
-        extras |= {f"nans/{name}": count for name, count in nans.items()}
+    def _reduce(self, step: SupportsInt) -> Row:
+        """End the interval and make its row the newest, both in one step."""
+        before = self._queue_newest().progress
+        now = self._feed.clock()
+        row: Row = {}
+
+        def report() -> RankReport:
+            # An error in here is raised on every rank, so that none is left waiting.
+            self._check_open()
+            return RankReport(
+                step=whole_number("step", step, minimum=0),
+                elapsed=before.elapsed(now),
+                interval=before.interval(now),
+                peak_memory=peak_memory(),
+                history=(before.iteration, before.logged_step),
+            )
+
+        def finish(results: Tree, nans: dict[str, int], reports: list[RankReport]) -> _State:
+            nonlocal row
+            row = self._build_row(results, nans, progress_entries(before, reports))
+            largest = max(report.step for report in reports)
+            after = before._replace(since=now, logged_step=largest, iteration=before.iteration + 1)
+            return self._state_box.value.with_row(after, row, largest)
+
+        self._feed.reduce("Logger.log", report, finish, self._state_box)
+        return row
+
+    def _build_row(self, results: Tree, nans: dict[str, int], progress: Row) -> Row:
         row = plain_row(results)
-        row |= {name: value for name, value in extras.items() if name not in row}
-        more = None if self._derive is None else self._derive(plain_row(row))
-        if more is None:
+        for name, value in progress.items():
+            row.setdefault(name, value)
+        for name, count in nans.items():
+            row.setdefault(f"nans/{name}", count)
+        if self._derive is None:
             return row
-        if children(more) is None:
-            raise TypeError(f"derive must return a dict or None, got {describe(more)}.")
-        return plain_row(row | plain_row(more))
+        derived = self._derive(copy_row(row))
+        if derived is None:
+            return row
+        if children(derived) is None:
+            raise TypeError(f"derive must return a dict or None, got {describe(derived)}.")
+        return plain_row(row | plain_row(derived))
 
     def write(self, row: Tree, step: SupportsInt) -> None:
-        """Hand a finished row to the sinks on rank 0, and leave the interval as it is."""
-        with self._turn():
+        """Hand a finished row to the sinks on rank 0. It neither communicates nor ends an interval.
+
+        Args:
+            row: Names and values, nested or flat. Numbers and arrays of any shape are copied, and
+                other objects reach your own sinks as they are.
+            step: The step that the row belongs to, from 0. It may be an earlier one.
+
+        >>> Logger(Metrics(), [print]).write({"eval": {"return": 9.5}}, 100)
+        {'eval/return': 9.5} 100
+        """
+        with self._checked_lock():
             with self._changing.unheld():
                 self._check_open()
                 step = whole_number("step", step, minimum=0)
-                self._progress.value = self._settle().with_row(plain_row(row), step)
-                self._settle()
+                flat = plain_row(row)
+                state = self._queue_newest()
+                self._state_box.value = state.with_row(state.progress, flat, step)
+                self._queue_newest()
             self._flush()
+            self._warn_of_lost_arrays(flat)
 
     def rewind(self, step: SupportsInt) -> None:
-        """Have the sinks on rank 0 set the rows after `step` aside now. -1 starts them over."""
+        """Have the sinks on rank 0 set the rows after `step` aside now. It does not communicate.
+
+        Args:
+            step: The greatest step that stays. -1 starts the logs over.
+
+        >>> import pathlib, tempfile
+        >>> from rlmetrics import CSV
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "log.csv")
+        ...     logger = Logger(Metrics(), [CSV(path)])
+        ...     logger.write({"loss": 0.5}, 100)
+        ...     logger.write({"loss": 0.25}, 200)
+        ...     logger.rewind(100)
+        ...     path.read_text().split()
+        ['step,loss', '100,0.5']
+        """
         step = whole_number("step", step)
-        with self._turn():
+        with self._checked_lock():
             with self._changing.unheld():
                 self._check_open()
-                before = self._settle()
-                after = before._replace(last_row_step=min(before.last_row_step, step))
-                self._replace(after, [outbox.rewound(step) for outbox in self._own_outboxes()])
+                before = self._queue_newest()
+                last_row_step = min(before.progress.last_row_step, step)
+                progress = before.progress._replace(last_row_step=last_row_step)
+                outboxes = before.outboxes
+                if self._is_writer():
+                    outboxes = [outbox.rewound(step) for outbox in outboxes]
+                self._state_box.value = _State(progress, outboxes)
+                _discard_outboxes(before)
             self._flush(rewind_now=True)
 
-    def _settle(self) -> _Progress:
-        """Put the newest row in every outbox. If this is interrupted, the next call finishes it."""
-        progress = self._progress.value
-        settled = progress._replace(newest=None)
-        if self._pid != os.getpid():  # A fork is a copy. The parent will write what is waiting.
-            outboxes = [Outbox(sink) for sink in self._sinks]
-            self._progress.value, self._outboxes[:], self._pid = settled, outboxes, os.getpid()
-        elif progress.newest:
-            for outbox in self._own_outboxes():
-                outbox.post(progress.newest)
-            self._progress.value = settled
-        return settled
-
-    def _replace(self, progress: _Progress, outboxes: list[Outbox]) -> None:
-        """Change the list in place, since a sink may call this while `_flush` loops over it."""
-        retired = [old for old, new in zip(self._outboxes, outboxes) if old is not new]
-        self._progress.value, self._outboxes[: len(outboxes)] = progress, outboxes
-        for outbox in retired:
-            outbox.retire()
-
-    def _own_outboxes(self) -> list[Outbox]:
-        return self._outboxes if self._feed.comm.rank == 0 else []
-
-    def _flush(self, *, rewind_now: bool = False) -> None:
-        problems, errors = [], []
-        for outbox in self._own_outboxes():
-            try:
-                outbox.flush(rewind_now=rewind_now)
-            except OSError as error:
-                lost = f", and the oldest {outbox.lost} are lost" if outbox.lost else ""
-                problems.append(
-                    f"{outbox.sink!r} failed: {error}. Up to {ROW_LIMIT} of its rows are kept, and "
-                    f"tried again with the next{lost}."
-                )
-            except Exception as error:
-                errors.append(error)
-        for problem in problems:
-            warnings.warn(problem, stacklevel=3)
-        if errors:
-            raise errors[0]
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("This Logger is closed. Build a new one to log more.")
-
     def close(self) -> None:
-        """Close all sinks, and log nothing more. Raises `OSError` if one has unwritten rows."""
+        """Write any waiting rows, and close all sinks. An unfinished interval is not logged.
+
+        Raises:
+            OSError: If a sink still has unwritten rows. They are kept, and another `close` tries
+                them again.
+
+        >>> logger = Logger(Metrics(), [])
+        >>> logger.close()
+        >>> logger.log(100)
+        Traceback (most recent call last):
+        ValueError: This Logger is closed. Build a new one to log more.
+        """
         errors = []
-        with self._turn():
+        with self._checked_lock():
             with self._changing.unheld():
-                self._settle()
-                # After a failure the rows are still here, so a second call tries them again.
-                outboxes = [box for box in self._outboxes if not self._closed or box.held()]
+                outboxes = self._queue_newest().outboxes
+                if self._closed:
+                    outboxes = [outbox for outbox in outboxes if outbox.unwritten()]
                 self._closed = True
             for outbox in outboxes:
                 try:
@@ -229,80 +247,206 @@ class Logger:
         if errors:
             raise errors[0]
 
-    def __enter__(self) -> "Logger":
+    def __enter__(self) -> Logger:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, with that of the `Metrics` and any unwritten rows, in JSON types."""
-        with self._turn(), self._changing.unheld():
-            ages = self._settle().on_other_clock(self._feed.clock())
-            shared = {"iteration": ages.iteration, "logged_step": ages.logged_step}
-            extra: dict[str, Any] = {
-                "last_row_step": ages.last_row_step,
-                "elapsed": ages.started,
-                "interval": ages.since,
+        """Return the state. Right after `log`, rank 0's resumes exactly on any number of ranks.
+
+        Returns:
+            A dict of JSON types, with the state of the `Metrics`. On rank 0, it also has where each
+            log ends, and the rows that a sink has yet to take.
+
+        >>> import json
+        >>> logger = Logger(Metrics(), [])
+        >>> row = logger.log(100)
+        >>> json.loads(json.dumps(logger.state_dict()))["shared"]
+        {'iteration': 1, 'logged_step': 100}
+        """
+        with self._checked_lock(), self._changing.unheld():
+            state = self._queue_newest()
+            progress = state.progress
+            now = self._feed.clock()
+            shared = {"iteration": progress.iteration, "logged_step": progress.logged_step}
+            extra = {
+                "last_row_step": progress.last_row_step,
+                "elapsed": progress.elapsed(now),
+                "interval": progress.interval(now),
                 "metrics": self._metrics.state_dict(),
             }
-            if outboxes := self._own_outboxes():
-                extra["sinks"] = [outbox.save(ages.last_row_step) for outbox in outboxes]
+            if state.outboxes and self._is_writer():
+                extra["sinks"] = [outbox.save(progress.last_row_step) for outbox in state.outboxes]
         return envelope.seal("Logger", self._feed.comm, shared=shared, local=[], extra=extra)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore a saved state. Before the next row, the sinks rewind to where it was saved."""
+        """Restore the logger and its `Metrics`. Before the next row, the sinks rewind to match.
+
+        Args:
+            state: What `state_dict` returned. Every rank must load one from the same moment.
+
+        Raises:
+            ValueError: If the state is damaged, or not a logger's. Nothing has changed then.
+
+        >>> from rlmetrics import Lifetime
+        >>> metrics = Metrics({"games": Lifetime()})
+        >>> logger = Logger(metrics, [])
+        >>> metrics.add({"games": 3})
+        >>> row = logger.log(100)
+        >>> resumed = Logger(Metrics({"games": Lifetime()}), [])
+        >>> resumed.load_state_dict(logger.state_dict())
+        >>> row = resumed.log(200)
+        >>> row["games"], row["iteration"]
+        (3, 1)
+        """
         envelope.check("Logger", state)
-        shared, extra = state["shared"], state["extra"]
-        with self._turn(), self._changing.unheld():
-            self._settle()
+        with self._checked_lock(), self._changing.unheld():
+            before = self._queue_newest()
             try:
-                counts = shared["logged_step"], shared["iteration"], extra["last_row_step"]
-                logged_step, iteration, last = (whole_number("a count", n) for n in counts)
-                ages = _Progress(extra["elapsed"], extra["interval"], logged_step, iteration, last)
-                progress, metrics = ages.on_other_clock(self._feed.clock()), {**extra["metrics"]}
-                outboxes, strays = self._match(list(extra.get("sinks", ())), last)
+                metrics_state = {**state["extra"]["metrics"]}
+                after, missing_sinks = self._parse_state(state["shared"], state["extra"])
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:
                 raise ValueError(f"This state is damaged: {error!r}.") from error
-            if strays:
+            if missing_sinks:
                 warnings.warn(
-                    f"The state has unwritten rows for sinks that this Logger lacks: {strays}. "
-                    "To keep those rows, load it with the sinks that it was saved with.",
+                    "The state has unwritten rows for sinks that this Logger lacks: "
+                    f"{missing_sinks}. To keep those rows, load it with the sinks that it was "
+                    "saved with.",
                     stacklevel=2,
                 )
+            self._load_both(metrics_state, after)
+            _discard_outboxes(before)
 
-            def load() -> None:
-                self._metrics.load_state_dict(metrics)
-                self._replace(progress, outboxes)
+    def _load_both(self, metrics_state: Mapping[str, Any], after: _State) -> None:
+        try:
+            self._metrics.load_state_dict(metrics_state)
+            self._state_box.value = after
+        except BaseException:
+            # After Ctrl-C, the Metrics may be loaded already. A bad state only fails again.
+            with contextlib.suppress(Exception):
+                self._metrics.load_state_dict(metrics_state)
+                self._state_box.value = after
+            raise
 
+    def _parse_state(
+        self, shared: Mapping[str, Any], extra: Mapping[str, Any]
+    ) -> tuple[_State, list[str]]:
+        """Return the state to switch to, and the sinks with unwritten rows that are not here."""
+        now = self._feed.clock()
+        progress = Progress(
+            started=float(now - extra["elapsed"]),
+            since=float(now - extra["interval"]),
+            logged_step=whole_number("logged_step", shared["logged_step"]),
+            iteration=whole_number("iteration", shared["iteration"]),
+            last_row_step=whole_number("last_row_step", extra["last_row_step"]),
+        )
+        outboxes = self._state_box.value.outboxes
+        if not self._is_writer():
+            return _State(progress, outboxes), []
+        entries = extra.get("sinks", ())
+        loaded, missing_sinks = load_outboxes(outboxes, entries, progress.last_row_step)
+        return _State(progress, loaded), missing_sinks
+
+    def _checked_lock(self) -> Lock:
+        """Return the lock, unless this thread is inside a call that its holder may wait for."""
+        if not self._lock.is_held():
+            self._feed.check_unheld()
+            for sink in self._sinks:
+                if isinstance(sink, FileSink):
+                    sink._lock.unheld()
+        return self._lock
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("This Logger is closed. Build a new one to log more.")
+
+    def _is_writer(self) -> bool:
+        """Tell whether this is rank 0. The outboxes of other ranks stay empty."""
+        return self._feed.comm.rank == 0
+
+    def _queue_newest(self) -> _State:
+        """Put the newest row in every outbox, and return the state.
+
+        Every call starts with this, which finishes the work of one that was interrupted.
+        """
+        state = self._state_box.value
+        if state.newest is not None:
+            if self._is_writer():
+                for outbox in state.outboxes:
+                    outbox.add(state.newest)
+            self._state_box.value = _State(state.progress, state.outboxes)
+        return self._state_box.value
+
+    def _flush(self, *, rewind_now: bool = False) -> None:
+        """Flush every outbox, and only then report what failed."""
+        if not self._is_writer():
+            return
+        messages = []
+        errors = []
+        for index in range(len(self._sinks)):
+            # Looked up each time, since a sink may call `rewind`, which replaces the outboxes.
+            outbox = self._state_box.value.outboxes[index]
             try:
-                load()
-            except BaseException:
-                # After Ctrl-C, the Metrics may be loaded already. A bad state only fails again.
-                with contextlib.suppress(Exception):
-                    load()
-                raise
+                outbox.flush(rewind_now=rewind_now)
+            except OSError as error:
+                messages.append(_failure_message(outbox, error))
+            except Exception as error:
+                errors.append(error)
+        for message in messages:
+            warnings.warn(message, stacklevel=3)
+        if errors:
+            raise errors[0]
 
-    def _match(self, saved: list[Any], last_row_step: int) -> tuple[list[Outbox], list[str]]:
-        """Outboxes that go back to a state, and the addresses whose rows no sink here takes."""
-        outboxes = []
-        for outbox in self._own_outboxes():
-            entry = next((entry for entry in saved if entry["sink"] == outbox.address()), None)
-            if entry is None:
-                outboxes.append(outbox.rewound(last_row_step, anew=True))
-            else:
-                saved.remove(entry)
-                outboxes.append(outbox.loaded(entry))
-        is_writer = self._feed.comm.rank == 0
-        return outboxes, [entry["sink"] for entry in saved if is_writer and entry["held"]]
+    def _warn_of_lost_arrays(self, row: Row) -> None:
+        if self._is_writer():
+            warn_of_lost_arrays(row, self._sinks, self._warned_arrays)
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._turn(), self._changing.unheld():
-            ages = self._settle().on_other_clock(self._feed.clock())
-            own = ("_feed", "_outboxes", "_pid", "_lock", "_changing")
-            kept = {name: value for name, value in vars(self).items() if name not in own}
-        return kept | {"_progress": ages._asdict()}
+        """A copy has no waiting rows. Its two times travel as ages, for another clock."""
+        with self._checked_lock(), self._changing.unheld():
+            progress = self._queue_newest().progress
+            now = self._feed.clock()
+            kept = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        ages = {"started": progress.elapsed(now), "since": progress.interval(now)}
+        return kept | {"_progress": progress._asdict() | ages}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._warned_arrays = set()  # A pickle of an earlier release lacks it.
         vars(self).update(state)
-        self._begin(_Progress(**state["_progress"]))
+        saved = vars(self).pop("_progress")
+        self._feed = self._metrics._feed()
+        now = self._feed.clock()
+        progress = Progress(
+            started=float(now - saved["started"]),
+            since=float(now - saved["since"]),
+            logged_step=saved["logged_step"],
+            iteration=saved["iteration"],
+            last_row_step=saved["last_row_step"],
+        )
+        self._set_up(progress)
+
+
+def _checked_sinks(sinks: Iterable[Sink]) -> list[Sink]:
+    sinks = as_list("sinks", sinks)
+    for index, sink in enumerate(sinks):
+        check_callable(f"sinks[{index}]", sink)
+        if isinstance(sink, type):
+            raise TypeError(f"sinks[{index}] is a class. Write {sink.__name__}(...).")
+    return sinks
+
+
+def _discard_outboxes(replaced: _State) -> None:
+    for outbox in replaced.outboxes:
+        outbox.discard()
+
+
+def _failure_message(outbox: Outbox, error: OSError) -> str:
+    message = (
+        f"{outbox.sink!r} failed: {error}. Up to {ROW_LIMIT} of its rows are kept, and tried again "
+        "with the next"
+    )
+    if outbox.lost:
+        return f"{message}, and the oldest {outbox.lost} are lost."
+    return f"{message}."

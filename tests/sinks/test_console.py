@@ -76,3 +76,30 @@ def test_without_a_speed_in_the_row_it_keeps_time_itself():
         console({}, 400)
         console({}, 500)
     assert file.getvalue().split()[-2:] == ["0:00:50", "left"]
+
+
+@pytest.mark.parametrize("value", [np.array([0.97]), np.array([[0.97]], np.float32), [0.97]])
+def test_an_array_of_one_element_is_that_number(value):
+    assert shown({"alpha": value})[1] == "  alpha  0.97"
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (123_456_789, "123.5 MB"),
+        (0, "0 MB"),
+        (10**9, "1 GB"),
+        (8.25e10, "82.5 GB"),
+        (2 * 10**12, "2,000 GB"),
+        (NAN, "nan"),
+        (None, "None"),
+        ({"mean": 2e9, "std": 5e6, "count": 3}, "2 GB ± 5 MB  (count 3)"),
+    ],
+)
+def test_memory_is_shown_in_mb_or_gb(value, text):
+    assert shown({"memory": {"gpu_peak_bytes": value}})[2] == f"    gpu_peak_bytes  {text}"
+
+
+def test_other_counts_of_bytes_stay_numbers():
+    lines = shown({"sent_bytes": 2_000_000, "memory/pages": 2_000_000})
+    assert [line.split()[-1] for line in lines[1:]] == ["2,000,000", "memory/", "2,000,000"]

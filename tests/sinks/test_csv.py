@@ -1,4 +1,5 @@
 import csv
+import io
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from tests.support import INF, NAN, need
+from tests.support.interrupts import count_points
 
 
 @pytest.fixture
@@ -203,3 +205,67 @@ def test_following_the_advice_continues_another_tools_log(path):
     path.write_text("time/fps,step\n90,2048\n")
     rlm.CSV(path)({"time": {"fps": 80}}, 4096)
     assert path.read_text() == "time/fps,step\n90,2048\n80,4096\n"
+
+
+@pytest.mark.parametrize(
+    ("value", "cell"),
+    [
+        (np.array([0.97]), "0.97"),
+        (np.array([[[3]]], np.int8), "3"),
+        ([0.97], "0.97"),
+        ((True,), "True"),
+        ([2**70], str(2**70)),
+        (np.ma.masked_all(1), "nan"),
+    ],
+)
+def test_an_array_of_one_element_is_that_number(path, value, cell):
+    rlm.CSV(path)({"alpha": value, "empty": [], "pair": [1, 2]}, 5)
+    assert path.read_text() == f"step,alpha\n5,{cell}\n"
+
+
+def test_a_tensor_of_one_element_is_that_number(path):
+    rlm.CSV(path)({"alpha": need("torch").tensor([0.5], requires_grad=True)}, 5)
+    assert path.read_text() == "step,alpha\n5,0.5\n"
+
+
+@pytest.mark.parametrize("text", ["plain", 'in "quotes", on\ntwo lines'])
+@pytest.mark.parametrize("top", ["", "My run\r\nstep;text\r\n1;x\r\n# resumed\r\n"])
+def test_a_new_column_takes_no_work_for_each_old_cell(tmp_path, top, text):
+    def calls_to_add_a_column(columns):
+        path = tmp_path / f"{columns}.csv"
+        path.write_bytes(top.encode())
+        sink = rlm.CSV(path)
+        for step in range(1, 21):
+            sink({"text": text, **dict.fromkeys(range(columns), 0.5)}, step)
+        sink({"warm-up": 1}, 21)
+        return count_points(sink, {"new": 1}, 22)
+
+    assert calls_to_add_a_column(500) < 1.1 * calls_to_add_a_column(5)
+
+
+def test_ever_new_columns_come_back(path):
+    sink = rlm.CSV(path)
+    rows = [{f"prompt{step}/{i}": f"{step},{i}" for i in range(8)} for step in range(40)]
+    for step, row in enumerate(rows):
+        sink(row, step)
+    with open(path, newline="") as file:
+        found = list(csv.DictReader(file, restval="missing"))
+    filled = [{name: cell for name, cell in row.items() if cell} for row in found]
+    assert filled == [{"step": str(step), **row} for step, row in enumerate(rows)]
+
+
+cells = st.text('a1#",;\t|\r\n ', max_size=3)
+
+
+@given(st.lists(st.none() | st.lists(cells, max_size=3), max_size=5), st.sampled_from(",;\t|"))
+def test_a_new_column_fills_each_row_and_changes_no_cell(tmp_path_factory, lines, separator):
+    rows = [["", ""] if line is None else ["7", *line] for line in lines]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([["step", "a", "b", "c"], *rows])
+    path = tmp_path_factory.mktemp("csv") / "log.csv"
+    path.write_bytes(text.getvalue().encode())
+    rlm.CSV(path)({"new": 1}, 9)
+    with open(path, newline="") as file:
+        header, *found, last = csv.reader(file, delimiter=separator)
+    assert (header, last) == (["step", "a", "b", "c", "new"], ["9", "", "", "", "1"])
+    assert found == [row + [""] * (5 - len(row)) if row[0] else row for row in rows]

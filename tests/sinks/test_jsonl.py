@@ -32,3 +32,35 @@ def test_a_line_that_nests_without_end_is_named(tmp_path):
     (tmp_path / "log").write_text('{"step": 1}\n' + "[" * 50_000 + "\n")
     with pytest.raises(ValueError, match="line 2 is not one JSON object"):
         rlm.JSONL(tmp_path / "log")({}, 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"_step": 1, "loss": 0.5}\n{"_step": 2, "loss": 0.25}\n',
+        '\ufeff\r\n{"_step": 1}\r\n\r\n{"inner": {"step": 2}}\r\n{"_st',
+        '{"_step": 1}',
+    ],
+)
+def test_another_tools_log_is_said_to_have_no_step(tmp_path, text):
+    (tmp_path / "log").write_bytes(text.encode())
+    sink = rlm.JSONL(tmp_path / "log")
+    for call in (lambda: sink({}, 3), lambda: sink.rewind(0)):
+        with pytest.raises(ValueError, match=r'no "step" in any line.*\'_step\'.*Rename the key'):
+            call()
+    assert (tmp_path / "log").read_bytes() == text.encode()
+
+
+def test_following_the_advice_continues_another_tools_log(tmp_path):
+    (tmp_path / "log").write_text('{"loss": 0.5, "step": 1}\n')
+    rlm.JSONL(tmp_path / "log")({"loss": 0.25}, 2)
+    assert (tmp_path / "log").read_text().splitlines()[1] == '{"step": 2, "loss": 0.25}'
+
+
+@pytest.mark.parametrize(
+    ("text", "number"), [('{"seed": 1}\n{"step": 1}\n', 1), ('{"step": 1}\n{"seed": 1}\n', 2)]
+)
+def test_one_line_without_a_step_is_named(tmp_path, text, number):
+    (tmp_path / "log").write_text(text)
+    with pytest.raises(ValueError, match=f"line {number} is not .* Mend or remove that line"):
+        rlm.JSONL(tmp_path / "log")({}, 2)

@@ -2,6 +2,7 @@
 
 import builtins
 import os
+import sys
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,8 @@ import rlmetrics as rlm
 from tests.support import NAN, ROOT, need
 
 ROWS = [({"a": 1.5, "s": 'é,\n"x"'}, 10), ({"a": 2.5}, 20), ({"a": 3.5, "s": "z"}, 30)]
+
+needs_permissions = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 
 
 @pytest.fixture(params=[rlm.CSV, rlm.JSONL])
@@ -104,6 +107,7 @@ def test_a_file_that_is_removed_during_the_run_starts_again(kind, tmp_path):
     assert (tmp_path / "log").read_bytes() == written(kind, tmp_path / "fresh", ROWS[1:2])
 
 
+@needs_permissions
 def test_a_rewrite_keeps_links_and_permissions(kind, tmp_path):
     real, link = tmp_path / "real", tmp_path / "link"
     written(kind, real)
@@ -184,6 +188,7 @@ def test_a_rewind_that_fails_can_be_tried_again(kind, tmp_path):
     assert (tmp_path / "log").read_bytes() + (tmp_path / "log.dropped").read_bytes() == whole
 
 
+@needs_permissions
 @pytest.mark.parametrize("mode", [0o600, 0o660])
 def test_side_files_are_as_private_as_the_log(kind, tmp_path, mode):
     written(kind, tmp_path / "log")
@@ -192,6 +197,7 @@ def test_side_files_are_as_private_as_the_log(kind, tmp_path, mode):
     assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [mode, mode]
 
 
+@needs_permissions
 def test_a_refused_chmod_blocks_no_row_and_shows_no_secret(kind, tmp_path):
     written(kind, tmp_path / "log")
     (tmp_path / "log").chmod(0o600)

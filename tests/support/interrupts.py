@@ -3,28 +3,38 @@
 import contextlib
 import inspect
 import itertools
+import os
 import signal
 import sys
 import time
+import traceback
 
 
-def handler_at(point, handler, call, *arguments):
+def may_handle_signals(event, function):
+    """The start of each Python function, and the end of each function in C.
+
+    An error before a call into C would skip it, even a lock's `__exit__`, as no signal can.
+    """
+    return event in ("call", "c_return")
+
+
+def handler_at(point, handler, call, *arguments, is_point=may_handle_signals):
     """Run `handler()` inside `call`, as a signal's would be, and tell whether it came that far.
 
-    The points are the start of each Python function and the end of each function in C.
+    `is_point(event, function)` picks the points among the events of `sys.setprofile`.
     """
     points = itertools.count()
     reached = False
 
     def profile(frame, event, argument):
         nonlocal reached
-        if event not in ("call", "c_return") or frame.f_code is handler_at.__code__:
+        if frame.f_code is handler_at.__code__:
             return
         # What is raised while a generator is thrown away is only printed, as Python does with any.
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if event == "call" and is_generator and frame.f_lasti > 4:
             return
-        if next(points) == point:
+        if is_point(event, argument) and next(points) == point:
             reached = True
             sys.setprofile(None)
             handler()
@@ -47,6 +57,39 @@ def interrupt_at(point, call, *arguments, error=KeyboardInterrupt):
         return handler_at(point, interrupt, call, *arguments)
     except error:
         return True
+
+
+def count_points(call, *arguments):
+    """Run `call`, and count its points. That is also a measure of its work that needs no clock."""
+    points = []
+
+    def note(event, function):
+        points.append(may_handle_signals(event, function))
+        return False
+
+    handler_at(0, None, call, *arguments, is_point=note)
+    return points.count(True)
+
+
+def signal_child_at(point, number, call, *arguments, is_point=may_handle_signals):
+    """Run `call` in a fork that gets a real signal at one point. Tell whether it came that far."""
+    finished, signalled, failed = 0, 3, 1
+    if child := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert code in (finished, signalled, -number), code
+        return code != finished
+
+    def send():
+        os.kill(os.getpid(), number)
+
+    try:
+        reached = handler_at(point, send, call, *arguments, is_point=is_point)
+        os._exit(signalled if reached else finished)
+    except KeyboardInterrupt:
+        os._exit(signalled)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(failed)
 
 
 @contextlib.contextmanager
