@@ -12,49 +12,15 @@ import random
 import shutil
 import signal
 import sys
-import traceback
 import warnings
 from pathlib import Path
 
 import numpy as np
 
 import rlmetrics as rlm
+from tests.support.interrupts import count_points, signal_child_at
 
 STEPS = 12
-
-
-def may_handle_signals(event, argument):
-    """An error before a call into C would skip it, even a lock's `__exit__`, as no signal can."""
-    return event in ("call", "c_return")
-
-
-def stopped(function, moment, number, counts=may_handle_signals):
-    """Call `function` in a child that gets a signal at its `moment`th event. Tell if it did."""
-    if child := os.fork():
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert code in (0, 3, -number), code
-        return code != 0
-    seen = 0
-
-    def count(frame, event, argument):
-        nonlocal seen
-        if counts(event, argument):
-            seen += 1
-            if seen == moment + 1:
-                sys.setprofile(None)
-                os.kill(os.getpid(), number)
-
-    try:
-        try:
-            sys.setprofile(count)
-            function()
-            sys.setprofile(None)
-        except KeyboardInterrupt:
-            pass
-        os._exit(3 if seen > moment else 0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
 
 
 def train(folder):
@@ -106,12 +72,9 @@ def logs(folder):
 
 def runs(folder, wanted_stops):
     train(folder / "warm-up")
-    events = itertools.count()
-    sys.setprofile(lambda frame, *event: may_handle_signals(*event) and next(events))
-    train(folder / "unbroken")
-    sys.setprofile(None)
+    length = count_points(train, folder / "unbroken")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    length, unbroken = next(events), logs(folder / "unbroken")
+    unbroken = logs(folder / "unbroken")
     assert len(unbroken[1].splitlines()) == 2 * len(unbroken[2]["eval"]) == 2 * STEPS
     rng, stops, run = random.Random(0), collections.Counter(), folder / "run"
     while stops.total() < int(wanted_stops):
@@ -119,7 +82,7 @@ def runs(folder, wanted_stops):
             number = rng.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
             # Many fall in the first instructions, the resume and the first rows.
             moment = int(length * rng.random() ** 2) if stops else 0
-            if not stopped(lambda: train(run), moment, number):
+            if not signal_child_at(moment, number, train, run):
                 break
             stops[number.name] += 1
         assert logs(run) == unbroken, stops
@@ -152,7 +115,9 @@ def folders(folder):
         for moment in itertools.count():
             after = shutil.copytree(before, folder / text)
             saver = checkpoints(after, text)
-            killed = stopped(lambda s=saver: s.save(step), moment, signal.SIGKILL, is_system_call)
+            killed = signal_child_at(
+                moment, signal.SIGKILL, saver.save, step, is_point=is_system_call
+            )
             assert text_of(after) in ((text_of(before), text) if killed else (text,))
             yield after
             checkpoints(after, "last").save(step)

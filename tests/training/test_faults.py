@@ -4,7 +4,6 @@ import contextlib
 import csv
 import json
 import os
-import resource
 import shutil
 import sys
 import tempfile
@@ -14,6 +13,11 @@ import pytest
 
 import rlmetrics as rlm
 from tests.support import IN_CI, mpiexec, need_installed, run, run_together
+
+if sys.platform == "win32":
+    pytest.skip("needs fork, POSIX signals, permissions and MPI", allow_module_level=True)
+
+import resource
 
 STOPPED_JOB = sys.executable, "-m", "tests.training.stopped_job"
 

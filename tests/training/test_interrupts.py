@@ -12,6 +12,7 @@ import pytest
 
 import rlmetrics as rlm
 from tests.support import IN_CI, need, through_json
+from tests.support.interrupts import handler_at, interrupt_at
 
 Event = need("tensorboard.compat.proto.event_pb2").Event
 
@@ -48,32 +49,6 @@ def values(folder):
     return table
 
 
-def strike(call, moment, action):
-    """Run `action` at one of the places in `call` where CPython may run a signal handler."""
-    seen = 0
-
-    def count(frame, event, argument):
-        nonlocal seen
-        if event in ("call", "c_return") and frame.f_code is not strike.__code__:
-            seen += 1
-            if seen > moment:
-                sys.setprofile(None)
-                action()
-
-    sys.setprofile(count)
-    try:
-        call()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
-    return seen > moment
-
-
-def ctrl_c():
-    raise KeyboardInterrupt
-
-
 def moments(stride):
     """An even spread of moments. In CI it is all of them, except in the longest calls."""
     return itertools.count(0, 1 + stride // 10 if IN_CI else 3 * stride + 2)
@@ -93,12 +68,12 @@ def test_ctrl_c_at_any_moment(tmp_path, case, stride):
             logger.load_state_dict(state)
             metrics.add({"late": 0})
         if case == "write":
-            struck = strike(lambda logger=logger: logger.write({"x": 2}, 1), moment, ctrl_c)
+            struck = interrupt_at(moment, logger.write, {"x": 2}, 1)
             logger.write({"x": 3}, 1)
             assert values(folder) in ([1, 2, 3], [1, 3])
         else:
             metrics.add({"x": 2})
-            struck = strike(lambda logger=logger: logger.log(1), moment, ctrl_c)
+            struck = interrupt_at(moment, logger.log, 1)
             if left := metrics.reduce().get("x"):
                 logger.write({"x": left}, 1)
             logger.close()
@@ -120,7 +95,7 @@ def test_a_handler_that_saves_at_any_moment_gets_every_row_or_an_error(tmp_path)
             with contextlib.suppress(RuntimeError):
                 states.append(through_json(logger.state_dict()))
 
-        if not strike(lambda logger=logger: logger.log(1), moment, save):
+        if not handler_at(moment, save, logger.log, 1):
             break
         assert values(folder) == [1, 2]
         outcomes.add(len(states))
@@ -148,7 +123,7 @@ def test_a_handler_whose_error_escapes_costs_no_row(tmp_path, call, arguments):
             worked.append(4 if call == "write" else 0)
 
         try:
-            if not strike(lambda logger=logger: logger.log(1), moment, handler):
+            if not handler_at(moment, handler, logger.log, 1):
                 break
         except RuntimeError:
             refused += 1
@@ -171,13 +146,14 @@ def test_ctrl_c_loads_all_of_a_state_or_none():
     state, outcomes = logger_after(2).state_dict(), set()
     for moment in moments(3):
         logger = logger_after(1)
-        if not strike(lambda logger=logger: logger.load_state_dict(state), moment, ctrl_c):
+        if not interrupt_at(moment, logger.load_state_dict, state):
             break
         row = logger.log(5)
         outcomes.add((row["x"], row["iteration"]))
     assert outcomes == {(1, 1), (2, 2)}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX timer signals")
 @pytest.mark.timeout(120, method="thread")  # The default method needs SIGALRM for itself.
 def test_real_timer_signals(tmp_path):
     def handler(number, frame):

@@ -48,7 +48,8 @@ def test_every_rank_gets_the_row_and_rank_0_writes_it():
     (row, written), (other_row, other_written) = run_ranks(rank, 2)
     assert row == other_row
     assert (written, other_written) == ([5, 20, "close"], ["close"])
-    assert 10**7 < row.pop("memory/cpu_peak_bytes") < 10**11
+    if sys.platform != "win32":
+        assert 10**7 < row.pop("memory/cpu_peak_bytes") < 10**11
     times = {"time/elapsed": 2, "time/interval": 2, "time/steps_per_second": 10}
     assert row == {"p/loss": 0.5, "iteration": 0, **times, "nans/p/loss": 2}
 

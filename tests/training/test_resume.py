@@ -285,6 +285,7 @@ def test_a_deep_copy_shares_a_communicator_that_cannot_be_pickled(tmp_path):
     assert run_ranks(rank, 2) == [tmp_path / "model-000000000000", None]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
 def test_a_forked_child_leaves_the_held_rows_to_its_parent(tmp_path):
     with logger_of(rlm.JSONL(tmp_path / "a")) as logger:
