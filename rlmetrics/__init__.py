@@ -62,7 +62,7 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "_ledger.partial": ["Partial"],
+    "_reduction.partial": ["Partial"],
     "comm.collective": ["allgather_flat", "flatten_lists"],
     "comm.jax": ["JaxComm"],
     "comm.protocol": ["Communicator", "LocalComm"],
@@ -98,7 +98,7 @@ _EXPORTS = {
 }
 
 if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a misspelled name.
-    from rlmetrics._ledger.partial import Partial
+    from rlmetrics._reduction.partial import Partial
     from rlmetrics.comm.collective import allgather_flat, flatten_lists
     from rlmetrics.comm.jax import JaxComm
     from rlmetrics.comm.protocol import Communicator, LocalComm

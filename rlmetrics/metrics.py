@@ -1,36 +1,50 @@
 """Collect nested metrics from any number of threads and ranks, and pool them."""
 
-import copy
+from __future__ import annotations
+
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsInt, TypeVar
 
 from rlmetrics._base.arrays import Values
 from rlmetrics._base.checks import check_callable, describe
-from rlmetrics._base.records import unnamed
-from rlmetrics._ledger.book import Book
-from rlmetrics._ledger.ledger import Ledger
-from rlmetrics._ledger.partial import Partial, check_same_rules, freeze
-from rlmetrics._ledger.pooling import History, Offer, Pool
-from rlmetrics._ledger.rules import Rule, Rules, label_of
-from rlmetrics._ledger.saving import load_ledger, save_ledger
-from rlmetrics._stateful import codec, envelope
-from rlmetrics._stateful.feed import Box, Feed, Finish
+from rlmetrics._reduction.calls import Call
+from rlmetrics._reduction.ledger import Ledger, with_worker_renamed
+from rlmetrics._reduction.names import Key
+from rlmetrics._reduction.partial import Partial, Source, check_same_rules, new_keys, unpack
+from rlmetrics._reduction.rules import Rule, Rules, View, label_of
+from rlmetrics._stateful import codec, envelope, forks, pooling, saving, worker
+from rlmetrics._stateful.feed import Box, Feed, Finish, LinkedState
+from rlmetrics._stateful.history import History
+from rlmetrics._stateful.holding import size_of_numbers
 from rlmetrics._stateful.locks import Lock
 from rlmetrics._stateful.timer import Timer
+from rlmetrics._stateful.worker import Interval, State
 from rlmetrics.comm.protocol import Communicator, LocalComm, check_travels, resolve
-from rlmetrics.reducers.base import THIS_WORKER
+from rlmetrics.reducers.base import MERGED_BACK
 from rlmetrics.trees import Tree, plain_key
 
 T = TypeVar("T")
+
+# The attributes that a copy builds anew. It takes all others along, a subclass's among them.
+_REBUILT = ("_state", "_worker", "_lock", "_outer_lock")
 
 
 class Metrics:
     """Records nested dicts of values, and reduces them as if all were in one process.
 
-    `rules` map patterns to reducers, and the first match wins. Safe to use from several threads.
+    It is safe to use from several threads. It can be pickled and copied, and a copy is a worker of
+    its own. An *interval* here is the time from one `reduce` to the next.
+
+    Args:
+        rules: Reducers by pattern, such as `{"episode/**": Window(100)}`. A rule may also be a dict
+            of reducers, for several views of one key. The first match wins, and these come before
+            the default rules, which are case-sensitive: `min`, `min_*` and `*_min` take the
+            minimum, and likewise for `max`; the rest take the mean.
+        comm: The ranks to pool over. None means this process alone.
+        clock: Returns the time in seconds, for `Rate` and `timer`.
 
     >>> metrics = Metrics()
     >>> metrics.add({"loss": [1, 1, 1], "q": {"max": 2}})
@@ -47,105 +61,123 @@ class Metrics:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         check_callable("clock", clock)
-        self._rules = Rules(rules)
-        self._comm, self._has_comm = resolve(comm), comm is not None
+        checked_rules = Rules(rules)
+        self._comm = resolve(comm)
+        self._has_comm = comm is not None
         self._clock = clock
-        self._identity = int.from_bytes(os.urandom(7), "little")
-        self._pool = Pool(self._rules)
+        self._start(self._empty_state(checked_rules, History()))
+
+    def _start(self, state: State) -> None:
+        self._state = state
+        self._worker = _new_worker_number()
         # `add` takes the inner lock only, so it goes on while `reduce` waits for other ranks.
-        self._outer_lock, self._lock = Lock("Metrics"), Lock("Metrics")
-        self._history = History()
-        self.reset()
+        self._outer_lock = Lock("Metrics")
+        self._lock = Lock("Metrics")
+        forks.watch(self)
 
-    def reset(self) -> None:
-        """Forget everything. If a key stands across intervals, every rank must reset."""
-        self._replace(Book(self._rules, self._comm), 0.0, History(self._history.rounds), {})
-
-    def _replace(self, book: Book, seconds: float, history: History, nans: dict[str, int]) -> None:
-        with self._outer(), self._lock:
-            self._since = self._clock() - seconds
-            self._book, self._history, self._skipped_nans = book, history, nans
-            # The ledger that a reduce is sending, and when its interval began.
-            self._taken: tuple[Ledger, float] | None = None
+    def _empty_state(self, rules: Rules, history: History) -> State:
+        interval = Interval(Ledger(), self._clock())
+        return worker.new_state(rules, self._comm, Ledger(), interval, history, skipped_nans={})
 
     def add(
         self, tree: Tree, *, weight: Values | None = None, step: SupportsInt | None = None
     ) -> None:
-        """Record a nested dict of numbers, strings and arrays.
+        """Record some values. It does not communicate, and does not wait for a device.
 
-        `weight` is the number of samples that the call stands for, or an array with a weight for
-        each element. `step` orders the values of all ranks for `Window` and `Last`.
+        Args:
+            tree: Nested dicts, named tuples or dataclasses. A leaf is a number, a string, None, or
+                a list or an array of any shape, of which each element is one value.
+            weight: How many samples the call stands for, which the elements of a leaf share. Or a
+                mask or a weight for each element, with as many axes as each leaf.
+            step: Orders the values of all ranks for `Window` and `Last`. It must fit in 64 bits.
+
+        >>> metrics = Metrics()
+        >>> metrics.add({"kl": [[1, 9], [3, 5]]}, weight=[[1, 0], [1, 1]])
+        >>> metrics.add({"kl": 7}, weight=1)
+        >>> metrics.reduce()
+        {'kl': 4.0}
         """
-        lock = self._lock
-        if lock._is_owned():
-            lock.unheld()
-        try:  # As safe as `with`, at half its cost.
-            lock.acquire()
-            self._book.add(tree, weight, step)
-        finally:
-            try:  # noqa: SIM105
-                lock.release()
-            except RuntimeError:  # Ctrl-C came while this thread waited for it.
-                pass
+        with self._lock.unheld():
+            while self._state.backlog.is_full():
+                self._state = worker.with_room(self._state)
+            call = self._state.reader.read(tree, weight, step, self._claim_for_call)
+            if type(call) is Call and not call.others:  # Plain numbers need no copy or check.
+                self._state.backlog.append(call, size_of_numbers(len(call.values)))
+            else:
+                self._state = worker.added(self._state, call)
+
+    def _claim_for_call(self, keys: list[Key]) -> None:
+        self._claim([("in this call", keys)])
+
+    def _claim(self, keys_by_place: Sequence[tuple[str, list[Key]]]) -> None:
+        """Claim the names of new keys. What they clash with may have gone, so look twice."""
+        if any(self._state.names.try_claim(keys, where) for where, keys in keys_by_place):
+            self._state = worker.with_fresh_names(self._state)
+            for where, keys in keys_by_place:
+                self._state.names.claim(keys, where)
 
     def timer(self, name: str) -> Timer:
-        """Return a context manager and decorator that adds the seconds spent under `name`.
+        """Return a context manager and decorator that adds the seconds spent.
 
-        It does not wait for a GPU.
+        It does not wait for a device, so around asynchronous work it measures the dispatch.
+
+        Args:
+            name: The key to add them under.
+
+        >>> metrics = Metrics(clock=iter([0, 1, 4, 9]).__next__)
+        >>> with metrics.timer("seconds"):
+        ...     pass
+        >>> metrics.reduce()
+        {'seconds': 3.0}
         """
         return Timer(self, plain_key((), name))
 
     @property
     def skipped_nans(self) -> dict[str, int]:
-        """How many NaN the last `reduce` skipped on all ranks, for each name that had any."""
-        return dict(self._skipped_nans)
+        """How many NaN the last `reduce` skipped on all ranks, for each name that had any.
+
+        >>> metrics = Metrics()
+        >>> metrics.add({"policy": {"loss": [1.0, float("nan")]}})
+        >>> metrics.reduce(), metrics.skipped_nans
+        ({'policy': {'loss': 1.0}}, {'policy/loss': 1})
+        """
+        return dict(self._state.skipped_nans)
 
     def reduce(self) -> dict[Any, Any]:
-        """Return the results of all ranks since the last `reduce`, and start a new interval.
+        """Return the results of this interval, and start a new one. Collective: one allgather.
 
-        If it fails, the values stay; `drain` discards them. Collective: one allgather.
+        If it fails, the values stay; `drain` discards them.
+
+        Returns:
+            The same nested dict on every rank, with the keys of all ranks.
+
+        >>> metrics = Metrics()
+        >>> metrics.add({"loss": [1, 3]})
+        >>> metrics.reduce(), metrics.reduce()
+        ({'loss': 2.0}, {})
         """
         box = Box[dict[Any, Any]]({})
         self._reduce("Metrics.reduce", _no_note, lambda results, nans, notes: results, box)
         return box.value
 
-    def peek(self, *, local: bool = False) -> dict[Any, Any]:
-        """Return what `reduce` would now, and change nothing. Collective: one allgather.
-
-        With `local=True` it does not communicate, and gives what all ranks have shared so far
-        together with this rank's new values.
-        """
-        with self._outer():
-            with self._lock:
-                offer = self._offer(self._clock())
-                offer = offer._replace(ledger=offer.ledger.copy())
-            offer.ledger.faults = {}  # They stay for the next reduce.
-            comm = LocalComm() if local else self._comm
-            return self._pool.settle(comm, "Metrics.peek", offer, _no_note).results
-
-    def _feed(self) -> Feed:
-        return Feed(self._comm, self._has_comm, self._clock, self._reduce, self._outer)
-
     def _reduce(self, call: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
         with self._outer():
             try:
                 with self._lock:
-                    now, fresh = self._clock(), Ledger()
-                    offer = self._offer(now)
-                    self._history = History(offer.history.rounds, offer.history.loaded, True)
-                    self._taken = offer.ledger, self._since
-                    self._book.ledger, self._since = fresh, now
-                results, total, standing, rounds, notes = self._pool.settle(
-                    self._comm, call, offer, note
-                )
-                outcome, history = finish(results, total.nans, notes), History(rounds + 1)
+                    state = self._fold()
+                    now = self._clock()
+                    self._state = worker.reduce_begun(state, now)
+                messages = pooling.gather(self._comm, call, state, self._worker, now, note)
+                self._raise_faults([message.faults for message in messages])
+                results, total, carried, rounds = pooling.outcome_of(state, messages)
+                value = finish(results, dict(total.nans), [message.note for message in messages])
                 with self._lock:
-                    self._book.prepare_for(standing, total)
-                    self._book.standing, self._history, self._taken = standing, history, None
-                    self._skipped_nans, box.value = total.nans, outcome
+                    # No signal can come between two assignments, so these are one step.
+                    self._state = worker.reduce_ended(self._state, total, carried, rounds)
+                    box.value = value
             except BaseException:
                 with self._lock:
-                    self._put_back()
+                    self._undo_reduce()
                 raise
 
     def _outer(self) -> Lock:
@@ -153,121 +185,183 @@ class Metrics:
         self._lock.unheld()
         return self._outer_lock.unheld()
 
-    def _offer(self, now: float) -> Offer:
-        """This rank's values. The caller has both locks, so no reduce is under way."""
-        self._put_back()
-        book, seconds = self._book, float(now - self._since)
-        return Offer(book.fold(), book.standing, self._worker(), seconds, self._history)
+    def _fold(self) -> State:
+        """Fold the backlog. The caller has both locks, so no reduce is under way."""
+        self._undo_reduce()  # Ctrl-C may have cut that short.
+        self._state = worker.folded(self._state)
+        return self._state
 
-    def _put_back(self) -> None:
+    def _undo_reduce(self) -> None:
         """Undo the start of a reduce that did not end, keeping what other threads have added."""
-        if self._taken is not None:
-            taken, since = self._taken
-            book, refusals = self._book.behind(taken)
-            self._book, self._since, self._taken = book, since, None
+        if self._state.sent is not None:
+            self._state, refusals = worker.reduce_undone(self._state, self._state.sent)
             for refusal in refusals:
                 warnings.warn(f"Values were dropped: {refusal}", stacklevel=4)
 
-    def _worker(self) -> int:
-        """A positive number that no other `Metrics` has, not even a forked copy of this one."""
-        return self._identity + os.getpid()
+    def _raise_faults(self, faults_of_ranks: Sequence[Mapping[str, str]]) -> None:
+        """Raise once for the calls that any rank had to drop when it read their arrays."""
+        if any(faults_of_ranks):
+            with self._lock:
+                self._state = worker.without_faults(self._state)
+            raise pooling.dropped_calls_error(faults_of_ranks)
+
+    def peek(self, *, local: bool = False) -> dict[Any, Any]:
+        """Return what `reduce` would now, and change nothing. Collective: one allgather.
+
+        Args:
+            local: If true, do not communicate. The results are then of what all ranks have shared
+                so far, together with this rank's new values.
+
+        >>> metrics = Metrics()
+        >>> metrics.add({"kl": [1, 3]})
+        >>> metrics.peek(), metrics.reduce()
+        ({'kl': 2.0}, {'kl': 2.0})
+        """
+        comm = LocalComm() if local else self._comm
+        with self._outer():
+            with self._lock:
+                state = self._fold()
+                now = self._clock()
+            messages = pooling.gather(comm, "Metrics.peek", state, self._worker, now, _no_note)
+            return pooling.outcome_of(state, messages).results
 
     def drain(self) -> Partial:
-        """Take this interval's values out, as a picklable partial for another's `merge`."""
+        """Take this interval's values out, and start a new one. It does not communicate.
+
+        Returns:
+            A picklable partial, for the `merge` of another `Metrics` with the same rules.
+
+        >>> worker, driver = Metrics(), Metrics()
+        >>> worker.add({"loss": 0.5})
+        >>> driver.merge(worker.drain())
+        >>> worker.reduce(), driver.reduce()
+        ({}, {'loss': 0.5})
+        """
         with self._outer(), self._lock:
+            state = self._fold()
+            self._raise_faults([state.interval.ledger.faults])
             now = self._clock()
-            ledger, standing, worker, seconds, history = self._offer(now)
-            ledger.raise_faults([ledger.faults])
-            partial = freeze(ledger, self._rules.labels, worker, seconds)
-            self._book.prepare_for(standing, ledger)
-            self._book.ledger, self._since, self._history = Ledger(), now, History(*history[:2])
+            partial = pooling.partial_of(state, self._worker, now)
+            self._state = worker.drained(state, now)
         return partial
 
     def merge(self, *partials: Partial) -> None:
-        """Put in partials from `drain`, which stay unchanged. Their rules must match these."""
-        sources = [(f"in partial {index}", partial) for index, partial in enumerate(partials)]
-        for partial in partials:
-            if not isinstance(partial, Partial):
-                raise TypeError(
-                    f"Each partial must come from Metrics.drain(), got {describe(partial)}. "
-                    "Pass several as merge(*partials)."
-                )
-        check_same_rules(("here", self._rules.labels), sources)
+        """Put the values of other workers into this interval: all of them, or none.
+
+        Args:
+            *partials: What their `drain` gave. Their rules must give each key the same reducer.
+
+        >>> driver, workers = Metrics(), [Metrics(), Metrics()]
+        >>> workers[0].add({"return": [1, 1, 1]})
+        >>> workers[1].add({"return": 5})
+        >>> driver.merge(*[worker.drain() for worker in workers])
+        >>> driver.reduce()
+        {'return': 2.0}
+        """
+        rules = self._state.rules
+        sources = [_source(index, partial) for index, partial in enumerate(partials)]
+        for source in sources:
+            check_same_rules(rules.labels, "here", source)
         with self._lock.unheld():
-            self._book.merge(sources, self._worker())
+            self._claim(list(new_keys(sources)))
+            ledger = with_worker_renamed(rules, unpack(rules, sources), [self._worker], MERGED_BACK)
+            self._state = worker.merged(self._state, ledger)
+
+    def reset(self) -> None:
+        """Forget everything. It does not communicate.
+
+        If any key is carried over from one interval to the next, every rank must reset.
+
+        >>> metrics = Metrics()
+        >>> metrics.add({"loss": 1})
+        >>> metrics.reset()
+        >>> metrics.reduce()
+        {}
+        """
+        with self._outer(), self._lock:
+            self._state = self._empty_state(self._state.rules, History(self._state.history.rounds))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, in JSON types only. Right after `reduce`, any rank's serves all."""
-        parts, _ = self._save(codec.encode)
+        """Return the state, in JSON types only. Right after `reduce`, any rank's serves all.
+
+        >>> import json
+        >>> metrics, resumed = Metrics(), Metrics()
+        >>> metrics.add({"loss": 0.5})
+        >>> resumed.load_state_dict(json.loads(json.dumps(metrics.state_dict())))
+        >>> resumed.reduce()
+        {'loss': 0.5}
+        """
+        with self._outer(), self._lock:
+            parts = saving.save(self._fold(), self._clock(), codec.encode)
         return envelope.seal("Metrics", self._comm, **parts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a saved state. Every rank must load one from the same moment.
 
-        What the saving rank had not yet shared is restored on that rank number alone.
+        Args:
+            state: What `state_dict` gave, under rules that give its keys the same reducers. What
+                the saving rank had not yet shared is restored on that rank number alone.
+
+        >>> metrics = Metrics()
+        >>> empty = metrics.state_dict()
+        >>> metrics.add({"loss": 0.5})
+        >>> metrics.load_state_dict(empty)
+        >>> metrics.reduce()
+        {}
         """
         envelope.check("Metrics", state)
-        book, shared = self._load(state, codec.decode, check=True), state["shared"]
-        if not envelope.owns(state, self._comm):
-            book.ledger = Ledger()
-        envelope.warn_if_inexact(state, self._comm, "reduce or log")
-        history = History(shared["rounds"], envelope.digest(shared))
-        self._replace(book, state["extra"]["seconds"], history, dict(shared["skipped_nans"]))
-
-    def _save(self, encode: Callable[[Any], Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The parts of a state, and what only a copy takes along."""
+        loaded = saving.from_state_dict(state, self._state.rules, self._comm, self._clock())
+        link = state if isinstance(state, LinkedState) else LinkedState(state, Box(None), None)
         with self._outer(), self._lock:
-            ledger, standing, _, seconds, history = self._offer(self._clock())
-            shared = {"keys": save_ledger(standing, encode), "rounds": history.rounds}
-            parts = {
-                "shared": shared | {"skipped_nans": self.skipped_nans},
-                "local": save_ledger(ledger, encode),
-                "extra": {"seconds": seconds, "merged_seconds": ledger.seconds()},
-            }
-            return parts, {"history": tuple(history), "faults": dict(ledger.faults)}
+            self._state = loaded  # With the next line, this is one step.
+            link.box.value = link.value
 
-    def _load(self, parts: Mapping[str, Any], decode: Callable[[Any], Any], check: bool) -> Book:
-        book = Book(self._rules, self._comm)
-        book.standing = load_ledger(parts["shared"]["keys"], self._rules, decode, check)
-        book.ledger = load_ledger(parts["local"], self._rules, decode, check)
-        book.ledger.spans = {THIS_WORKER: parts["extra"]["merged_seconds"]}
-        book.forget()
-        return book
+    def _feed(self) -> Feed:
+        return Feed(self._comm, self._has_comm, self._clock, self._reduce, self._outer)
 
     def __getstate__(self) -> dict[str, Any]:
         check_travels(self._comm)
         return self._copy_state()
 
     def _copy_state(self) -> dict[str, Any]:
-        """In the layout of a state, so that a pickle names no private class."""
-        (parts, more), rebuilt = (
-            self._save(unnamed),
-            {*vars(Metrics())} - {"_comm", "_has_comm", "_clock"},
-        )
-        attributes = {name: value for name, value in vars(self).items() if name not in rebuilt}
-        return parts | more | {"rules": self._rules.given, "vars": attributes}
+        with self._outer(), self._lock:
+            saved = saving.for_copy(self._fold(), self._clock())
+        attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return {**saved, "vars": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Metrics.__init__(self, state["rules"])
-        vars(self).update(state["vars"])  # The communicator is not asked for its rank.
-        book, nans = self._load(state, unnamed, check=False), state["shared"]["skipped_nans"]
-        book.ledger.faults = state["faults"]
-        self._replace(book, state["extra"]["seconds"], History(*state["history"]), nans)
+        vars(self).update(state["vars"])
+        self._start(saving.from_copy(state, self._comm, self._clock()))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Metrics":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Metrics:
         memo[id(self._comm)] = self._comm
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self._copy_state(), memo))
-        return twin
+        return envelope.deep_copy(self, self._copy_state(), memo)
+
+    def _after_fork(self) -> None:
+        self._worker = _new_worker_number()
 
     def __repr__(self) -> str:
         with self._lock.unheld():
-            keys = [*self._book.fold().keys.values(), *self._book.standing.keys.values()]
-        views: dict[str, dict[str | None, Any]] = {}
-        for key in keys:
-            views.setdefault(key.name, {})[key.view.name] = key.view
-        labels = (f"{name!r}: {label_of(tuple(each.values()))}" for name, each in views.items())
+            state = self._state = worker.folded(self._state)
+        views: dict[str, list[View]] = {}
+        for key in [*state.interval.ledger.partials, *state.carried.partials]:
+            views.setdefault(key.name, []).append(state.rules.view(key))
+        labels = [f"{name!r}: {label_of(own_views)}" for name, own_views in views.items()]
         return "Metrics({" + ", ".join(labels) + "})"
+
+
+def _new_worker_number() -> int:
+    """A positive number that no other `Metrics` has."""
+    return 1 + int.from_bytes(os.urandom(7), "little")
+
+
+def _source(index: int, partial: object) -> Source:
+    if not isinstance(partial, Partial):
+        raise TypeError(
+            f"Each partial must come from Metrics.drain(), got {describe(partial)}. "
+            "Pass several as merge(*partials)."
+        )
+    return Source(f"in partial {index}", partial)
 
 
 def _no_note() -> None:

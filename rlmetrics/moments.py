@@ -9,8 +9,8 @@ import numpy as np
 
 from rlmetrics._base import scan, summary
 from rlmetrics._base.arrays import BLOCK, Array, Values, as_array, as_floats
+from rlmetrics._base.assembly import own_part
 from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
-from rlmetrics._base.shares import own_part
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 

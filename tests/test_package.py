@@ -14,7 +14,7 @@ from tests.support import ROOT, run
 
 LAYERS = [
     {"_base", "comm", "intervals", "moments", "trees"},
-    {"_ledger", "_reduction", "_stateful", "metrics", "reducers", "towers"},
+    {"_reduction", "_stateful", "metrics", "reducers", "towers"},
     {"sinks", "training"},
     {"testing", "__init__"},
 ]

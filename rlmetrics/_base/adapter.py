@@ -5,15 +5,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from rlmetrics._base.regions import Region
+
 T = TypeVar("T")
 K = TypeVar("K")
-
-Region = tuple[tuple[int, int], ...]  # A start and a stop for each axis.
-
-
-def whole(shape: Sequence[int]) -> Region:
-    """The region that is all of an array."""
-    return tuple([(0, size) for size in shape])
 
 
 class Sharding(NamedTuple):
@@ -37,9 +32,6 @@ class Framework(Protocol):
 
     def is_remote(self, array: Any) -> bool:
         """Whether it is global, on a device, or not yet computed."""
-
-    def scalars(self, arrays: Iterable[Any]) -> Iterable[Any]:
-        """Arrays of one element, as numbers. Raise `TypeError` if one is remote."""
 
     def as_number(self, value: Any) -> Any:
         """A real scalar that is not remote as a Python number, and any other value as it is."""

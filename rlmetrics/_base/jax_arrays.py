@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.adapter import Region, Sharding, grouped
+from rlmetrics._base.adapter import Sharding, grouped
 from rlmetrics._base.checks import import_optional
+from rlmetrics._base.regions import Region
 
 jax: Any = import_optional("jax", extra="jax")
 
@@ -74,13 +75,6 @@ def is_remote(array: Any) -> bool:
 def _where(layout: Any) -> tuple[bool, bool]:
     """Whether such arrays are local, and whether they are on the CPU."""
     return layout.is_fully_addressable, all(each.platform == "cpu" for each in layout.device_set)
-
-
-def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
-    for array in arrays:
-        if type(array).__name__ != "ArrayImpl" or array.shape or is_remote(array):
-            raise TypeError
-        yield np.asarray(array).item()
 
 
 def as_number(value: Any) -> Any:

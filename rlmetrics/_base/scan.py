@@ -9,7 +9,8 @@ import math
 import numpy as np
 
 from rlmetrics._base import summary
-from rlmetrics._base.arrays import BLOCK, Array, as_floats, present_blocks
+from rlmetrics._base.arrays import BLOCK, Array, as_floats
+from rlmetrics._base.weights import present_blocks
 
 
 def summarise(array: Array) -> summary.Summary:
@@ -21,8 +22,8 @@ def summarise(array: Array) -> summary.Summary:
         if total.size and block.dtype.kind == "f":
             part = _near(total.centre, as_floats(block), scratch[: len(block)])
         if part is None:
-            ((values, _, _),) = present_blocks(block)
-            part = summary.of_values(values)
+            (present,) = present_blocks(block)
+            part = summary.of_values(present.values)
         total = summary.merge(total, part)
     return total
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlmetrics._base.arrays import Array, as_float, as_floats, as_python
-from rlmetrics._base.records import record
+from rlmetrics._base.plain_tuples import stored_plain
 
 
-@record
+@stored_plain
 class Summary(NamedTuple):
     """Each field is a number, or for column summaries an array with one entry for each feature.
 

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import itertools
 import operator
-import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.adapter import Region, Sharding, grouped, whole
+from rlmetrics._base.adapter import Sharding, grouped
 from rlmetrics._base.checks import import_optional
+from rlmetrics._base.regions import Region, whole
 
 torch: Any = import_optional("torch", extra="torch")
 
@@ -75,19 +75,6 @@ def _plain(array: Any) -> Any:
 
 def is_remote(array: Any) -> bool:
     return not (array.is_cpu and type(array) in _PLAIN)
-
-
-def scalars(arrays: Iterable[Any]) -> Iterable[Any]:
-    row = [*arrays]
-    # Asking each tensor for its device costs a third as much as reading it.
-    only_cpu = _CPU_BUILD and "torch._lazy" not in sys.modules and "torch_xla" not in sys.modules
-    if not (_PLAIN.issuperset(map(type, row)) and (only_cpu or all(map(_is_cpu, row)))):
-        raise TypeError
-    numbers = map(torch.Tensor.item, row)
-    try:
-        return [*numbers]
-    except RuntimeError:  # One has several elements, or none.
-        raise TypeError from None
 
 
 def as_number(value: Any) -> Any:

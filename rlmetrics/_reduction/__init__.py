@@ -1,7 +1,14 @@
-"""From trees to results, by four pure functions.
+"""From trees to results, in four steps.
 
     tree --read--> Call --fold--> Ledger --merge--> Ledger --settle--> results
 
-`calls` reads, `folding` folds, `ledger` merges and `results` settles. `rules` choose each key's
-reducer, `names` refuses keys that clash, and `partial` is a ledger on its way to another worker.
+| Step   | Module    | With the help of                                      |
+|--------|-----------|-------------------------------------------------------|
+| read   | `reading` | `walking`, `calls`, and `remote` for device arrays    |
+| fold   | `folding` | `columns` and `batches`                               |
+| merge  | `ledger`  | `partial`, a ledger on its way to another worker      |
+| settle | `results` |                                                       |
+
+`rules` and `patterns` choose each key's reducer, and `names` refuses keys that clash. Each module
+called `fast_*` is an accelerator, which changes no result and hands back whatever it cannot do.
 """

@@ -1,4 +1,4 @@
-"""The one check that a set of keys can stand in one result."""
+"""Keys, and the one check that a set of them can stand in one result."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -50,25 +50,34 @@ class Names:
 
     def claim(self, keys: Iterable[Key], where: str) -> None:
         """Claim the names of `keys`, or raise `ValueError` with `where` each side was seen."""
-        for key in keys:
-            self._claim(key.path, key.kind, where)
-            if key.view is not None:
-                self._claim(key.result_path, _VIEW, where)
+        if clash := self.try_claim(keys, where):
+            raise clash
 
-    def _claim(self, path: Path, kind: str, where: str) -> None:
+    def try_claim(self, keys: Iterable[Key], where: str) -> ValueError | None:
+        """As `claim`, but return the error. The keys before the one that clashes stay claimed."""
+        for key in keys:
+            if clash := self._try_claim(key.path, key.kind, where):
+                return clash
+            if key.view is not None and (clash := self._try_claim(key.result_path, _VIEW, where)):
+                return clash
+        return None
+
+    def _try_claim(self, path: Path, kind: str, where: str) -> ValueError | None:
         name = name_of(path)
         earlier = self._claims.get(name)
         if earlier is None:
-            if len(path) > 1 and kind != _VIEW:
-                self._claim(path[:-1], _BRANCH, where)
+            has_parent = len(path) > 1 and kind != _VIEW
+            if has_parent and (clash := self._try_claim(path[:-1], _BRANCH, where)):
+                return clash
         elif earlier.path != path:
             paths = f"{list(earlier.path)} {earlier.where} and {list(path)} {where}"
-            raise same_name_error(name, paths)
+            return same_name_error(name, paths)
         elif kind in (earlier.kind, NONE):
-            return
+            return None
         elif earlier.kind != NONE:
-            raise ValueError(
+            return ValueError(
                 f"{name!r} is {earlier.kind} {earlier.where} but {kind} {where}. "
                 "Give one of them another key."
             )
         self._claims[name] = _Claim(path, kind, where)
+        return None

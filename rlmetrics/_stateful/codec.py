@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._base.checks import describe
-from rlmetrics._base.records import RECORDS
+from rlmetrics._base.plain_tuples import STORED_PLAIN
 from rlmetrics.moments import Moments
 
 
@@ -19,7 +19,7 @@ def encode(value: Any) -> Any:
         return value if math.isfinite(value) else {"float": repr(value)}
     if kind is list:
         return [encode(item) for item in value]
-    if kind is tuple or kind in RECORDS:
+    if kind is tuple or kind in STORED_PLAIN:
         return {"tuple": encode(list(value))}
     if kind is set:
         return {"set": sorted(encode(list(value)), key=repr)}

@@ -24,7 +24,15 @@ def digest(value: Any) -> str:
 
 def seal(kind: str, comm: Communicator, *, shared: Any, local: Any, extra: Any) -> dict[str, Any]:
     """Wrap encoded parts: what all ranks have alike, what this one has not shared, and the rest."""
-    state = dict(zip(_FIELDS, (FORMAT, kind, int(comm.rank), int(comm.size), shared, local, extra)))
+    state = {
+        "format": FORMAT,
+        "kind": kind,
+        "rank": int(comm.rank),
+        "size": int(comm.size),
+        "shared": shared,
+        "local": local,
+        "extra": extra,
+    }
     return {**state, "checksum": digest(state)}
 
 
@@ -62,14 +70,16 @@ def owns(state: Mapping[str, Any], comm: Communicator) -> bool:
     return bool(state["rank"] == comm.rank)
 
 
-def warn_if_inexact(state: Mapping[str, Any], comm: Communicator, sharing_call: str) -> None:
+def warn_if_inexact(
+    state: Mapping[str, Any], comm: Communicator, sharing_call: str, stacklevel: int = 3
+) -> None:
     if state["local"] and (not owns(state, comm) or comm.size < state["size"]):
         warnings.warn(
             f"Rank {comm.rank} of {comm.size} is loading a state in which rank {state['rank']} of "
             f"{state['size']} had values that it had not shared. They return on that rank alone, "
             "and any that other ranks held are lost, so the resume may not be exact. Save right "
             f"after {sharing_call}, or load each rank's own state.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 

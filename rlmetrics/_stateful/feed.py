@@ -1,6 +1,6 @@
 """All that a `Logger` knows of its `Metrics`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from rlmetrics.comm.protocol import Communicator
@@ -12,7 +12,7 @@ Finish = Callable[[dict[Any, Any], dict[str, int], list[Any]], T]
 
 
 class Box(Generic[T]):
-    """Holds one value, so that it can be replaced in the very step that ends an interval."""
+    """Holds one value, so that it can be replaced in the very step that changes a `Metrics`."""
 
     def __init__(self, value: T) -> None:
         self.value = value
@@ -24,6 +24,15 @@ class Reduce(Protocol):
 
         Either the interval ends and `box` gets what `finish` returns, or neither happens.
         """
+
+
+class LinkedState(dict[str, Any]):
+    """A saved state for `Metrics.load_state_dict`, which gives `box` the `value` in that step."""
+
+    def __init__(self, state: Mapping[str, Any], box: Box[T], value: T) -> None:
+        super().__init__(state)
+        self.box = box
+        self.value = value
 
 
 class Feed(NamedTuple):

@@ -1,40 +1,88 @@
 """A stopwatch that works as a context manager and as a decorator."""
 
+from __future__ import annotations
+
 import functools
 import inspect
 import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar, cast
-
-if TYPE_CHECKING:
-    from rlmetrics.metrics import Metrics
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Timer:
-    """Adds the seconds spent to `metrics` under `key`, also if the timed code raises."""
+class _Owner(Protocol):
+    """What a timer needs of its `Metrics`."""
 
-    def __init__(self, metrics: "Metrics", key: str | int) -> None:
-        self._metrics, self._key = metrics, key
-        self._starts: list[tuple[FrameType, int, float]] = []  # With the thread of each.
+    _clock: Callable[[], float]
+
+    def add(self, tree: dict[str | int, float], /) -> None: ...
+
+    def timer(self, name: str) -> Timer: ...
+
+
+class _Start(NamedTuple):
+    frame: FrameType
+    thread: int
+    time: float
+
+
+class Timer:
+    """What `Metrics.timer` returns: a context manager, and a decorator of functions and coroutines.
+
+    Each use adds its seconds as one value, also if the timed code raises. Uses may nest, and may
+    overlap among threads and coroutines.
+
+    >>> from rlmetrics import Metrics
+    >>> metrics = Metrics(clock=iter([0, 1, 4, 9]).__next__)
+    >>> timer: Timer = metrics.timer("seconds")
+    >>> with timer:
+    ...     pass
+    >>> metrics.reduce()
+    {'seconds': 3.0}
+    """
+
+    def __init__(self, _metrics: _Owner, _key: str | int) -> None:
+        self._metrics = _metrics
+        self._key = _key
+        self._starts: list[_Start] = []
 
     def __enter__(self) -> None:
-        self._starts.append((sys._getframe(1), threading.get_ident(), self._metrics._clock()))
+        self._starts.append(_Start(sys._getframe(1), threading.get_ident(), self._metrics._clock()))
 
     def __exit__(self, *exception: object) -> None:
-        # A `with` ends in the frame where it began, which tells coroutines on one thread apart.
-        now, frame, thread = self._metrics._clock(), sys._getframe(1), threading.get_ident()
-        start = max(self._starts[::-1], key=lambda start: (start[0] is frame, start[1] == thread))
+        now = self._metrics._clock()
+        start = self._start_for(sys._getframe(1))
         self._starts.remove(start)
-        self._metrics.add({self._key: now - start[2]})
+        self._metrics.add({self._key: now - start.time})
+
+    def _start_for(self, frame: FrameType) -> _Start:
+        """A `with` ends in the frame where it began, which tells coroutines on one thread apart."""
+        starts = self._starts.copy()
+        in_frame = [start for start in starts if start.frame is frame]
+        in_thread = [start for start in starts if start.thread == threading.get_ident()]
+        return (in_frame or in_thread or starts)[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self._metrics).timer, (self._metrics, self._key)
 
     def __call__(self, function: F) -> F:
+        """Return `function` with each of its calls timed.
+
+        Args:
+            function: A function or a coroutine function, but no generator.
+
+        >>> from rlmetrics import Metrics
+        >>> metrics = Metrics(clock=iter([0, 1, 4, 9]).__next__)
+        >>> @metrics.timer("seconds")
+        ... def update():
+        ...     pass
+        >>> update()
+        >>> metrics.reduce()
+        {'seconds': 3.0}
+        """
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
                 f"{function!r} is a generator, whose call returns before its work is done. "

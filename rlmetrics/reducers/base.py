@@ -1,5 +1,7 @@
 """The contract that every reducer keeps."""
 
+from __future__ import annotations
+
 import abc
 import enum
 import functools
@@ -15,9 +17,10 @@ T = TypeVar("T", bound=type)
 EARLIER_INTERVAL = -(2**63)
 NO_STEP = EARLIER_INTERVAL + 1
 
-# Workers are positive. These stand for the values that a `Metrics` took in itself, for those of
-# earlier intervals, and for those that it drained and then merged back.
-THIS_WORKER, PAST, RETURNED = 0, -1, -2
+# Other workers have positive numbers. Saved states hold these three.
+THIS_WORKER = 0  # The values that a `Metrics` took in itself.
+PAST = -1  # Those of earlier intervals.
+MERGED_BACK = -2  # Those that it drained and then merged back.
 
 
 class Form(enum.Enum):
@@ -29,13 +32,13 @@ class Form(enum.Enum):
 
 
 class Traits(NamedTuple):
-    """What a ledger must know of a reducer."""
+    """What the rest of the package must know of a reducer."""
 
     form: Form = Form.VALUES
     keeps: float = 1  # How many values or rows a partial holds at most.
     ordered: bool = False  # Its partials name the step and the worker of their values.
     picks: bool = False  # Its result is one of the values, so ints must not turn into floats.
-    standing: bool = False  # Its key outlives the interval.
+    carried: bool = False  # Its key is carried over to the next interval.
 
 
 class Reducer(abc.ABC):
@@ -44,41 +47,71 @@ class Reducer(abc.ABC):
     Subclass it and write the four methods. None of them may change its arguments. Build partials
     from None, numbers, strings, tuples, lists, sets, dicts, numpy arrays and `Moments`, so that
     they can be saved. Two reducers count as the same if their `repr` is, which by default shows
-    every attribute.
+    every attribute. `rlmetrics.testing.check_reducer` checks the laws.
 
     >>> class Count(Reducer):
     ...     def empty(self): return 0
     ...     def partial(self, values, weights): return len(values)
     ...     def merge(self, left, right): return left + right
     ...     def result(self, partial): return partial
-    >>> Count()
-    Count()
+    >>> from rlmetrics import reduce_towers
+    >>> reduce_towers([{"r": [1, 5]}, {"r": 9}], rules={"r": Count()})
+    {'r': 3}
     """
 
     @abc.abstractmethod
     def empty(self) -> Any:
-        """Return the partial of no values: the identity of `merge`."""
+        """Return the partial of no values, which changes nothing in a `merge`.
+
+        >>> from rlmetrics import Sum
+        >>> Sum().empty()
+        0
+        """
 
     @abc.abstractmethod
     def partial(self, values: Array, weights: Array | None) -> Any:
-        """Return the partial of a batch.
+        """Return the partial of a batch of values.
 
-        `values` is flat, not empty and free of NaN: float64, or integers if all came as integers
-        or bools. `weights` has one positive float for each, or is None if each weighs 1.
+        Args:
+            values: Of shape (n,) with n > 0, and free of NaN. They are float64, or integers if all
+                came as integers or bools.
+            weights: A positive float for each value, or None if each weighs 1.
+
+        >>> import numpy as np
+        >>> from rlmetrics import Sum
+        >>> Sum().partial(np.array([1, 2]), None)
+        3
         """
 
     @abc.abstractmethod
     def merge(self, left: Any, right: Any) -> Any:
-        """Return the partial of both. It must be associative; `left` came first."""
+        """Return the partial of the values of both partials. It must be associative.
+
+        Args:
+            left: The partial of the values that came first.
+            right: That of the later ones.
+
+        >>> from rlmetrics import Sum
+        >>> Sum().merge(3, 4)
+        7
+        """
 
     @abc.abstractmethod
     def result(self, partial: Any) -> Any:
-        """Return a number, a string, an array, or a dict of them."""
+        """Return what is logged: a number, a string, an array, or a dict of them.
+
+        Args:
+            partial: That of all values, which may be `empty()`.
+
+        >>> from rlmetrics import Max
+        >>> Max().result(Max().empty())
+        nan
+        """
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(_attributes(self))})"
 
-    # What follows is the whole of the ledger's interface, with defaults that suit a user's reducer.
+    # What follows is all else that the package asks of a reducer, with defaults that suit a user's.
     # The two shortcuts are taken only for a class that `built_in` marks, and so never bypass an
     # override. The others call the four methods, or relabel what those gave.
 
@@ -90,7 +123,7 @@ class Reducer(abc.ABC):
         """Only then can `partial` and `merge` not fail, so that they may be put off."""
         return type(self) in _BUILT_IN
 
-    def _partial_at(self, values: Array, weights: Array | None, steps: Array) -> Any:
+    def _partial_at_steps(self, values: Array, weights: Array | None, steps: Array) -> Any:
         """A shortcut for the values of many calls, each with its own step."""
         return self.partial(values, weights)
 
@@ -98,17 +131,21 @@ class Reducer(abc.ABC):
         """A shortcut for `merge` from left to right."""
         return functools.reduce(self.merge, partials)
 
-    def _stamped(self, partial: Any, step: int) -> Any:
+    def _at_step(self, partial: Any, step: int) -> Any:
         """What `partial` gave, with the step of its call."""
         return partial
 
-    def _renamed(self, partial: Any, old: int, new: int) -> Any:
+    def _with_worker(self, partial: Any, old: int, new: int) -> Any:
         """The partial with worker `old`'s values as the latest of worker `new`."""
         return partial
 
     def _carried(self, partial: Any) -> Any:
         """The partial as the next interval sees it."""
         return partial
+
+    def _kept_count(self, partial: Any) -> int:
+        """How many values each merge with `partial` has to copy, if that can be many."""
+        return 0
 
     def _result_after(self, partial: Any, seconds: float) -> Any:
         """`result`, told how long the interval lasted."""
@@ -129,19 +166,20 @@ def built_in(*shown: str) -> Callable[[T], T]:
 
 
 def _attributes(reducer: Reducer, skip: Sequence[str] = ()) -> Iterator[str]:
-    for key, value in vars(reducer).items():
-        if key not in (*skip, "_built_in"):  # Pickles of format 1 carry that one.
-            text = f"{key}={sorted(map(repr, value)) if isinstance(value, Set) else value!r}"
-            # An address or a set's order would make equal reducers differ between processes.
-            yield re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+    """Each attribute as `name=value`, in words that are the same in every process."""
+    for name, value in vars(reducer).items():
+        if name in skip or name == "_built_in":  # The oldest pickles carry that one.
+            continue
+        shown = sorted(map(repr, value)) if isinstance(value, Set) else value
+        yield re.sub(r" at 0x[0-9a-fA-F]+", "", f"{name}={shown!r}")
 
 
 def hidden_settings(reducer: Reducer) -> Iterator[str]:
-    """The attributes of a subclass that a `repr` inherited from a built-in reducer leaves out."""
-    author = next(kind for kind in type(reducer).__mro__ if "__repr__" in vars(kind))
-    if author in _BUILT_IN:
-        yield from _attributes(reducer, _BUILT_IN[author])
-    if author in _BUILT_IN or author is Reducer:
+    """Yield the attributes of a subclass that the `repr` of a built-in reducer leaves out."""
+    repr_owner = next(kind for kind in type(reducer).__mro__ if "__repr__" in vars(kind))
+    if repr_owner in _BUILT_IN:
+        yield from _attributes(reducer, skip=_BUILT_IN[repr_owner])
+    if repr_owner in _BUILT_IN or repr_owner is Reducer:
         for value in vars(reducer).values():
             if isinstance(value, Reducer):
                 yield from hidden_settings(value)
@@ -149,8 +187,6 @@ def hidden_settings(reducer: Reducer) -> Iterator[str]:
 
 def merge_all(reducer: Reducer, partials: Sequence[Any]) -> Any:
     """Merge one or more partials in order."""
-    if len(partials) == 1:
-        return partials[0]
     if len(partials) > 2 and reducer._is_built_in():
         return reducer._merge_many(partials)
     return functools.reduce(reducer.merge, partials)

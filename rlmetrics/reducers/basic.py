@@ -1,7 +1,9 @@
 """Reducers of one interval whose partial is a few numbers."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,13 +11,15 @@ import numpy as np
 from rlmetrics._base import summary
 from rlmetrics._base.arrays import Array, as_float, as_floats, as_python, check_row_shapes
 from rlmetrics._base.checks import check_axis, whole_number
-from rlmetrics._base.records import record
+from rlmetrics._base.plain_tuples import stored_plain
 from rlmetrics.reducers.base import Form, Reducer, Traits, built_in
 
+_FEW = 64  # Up to this many integers, Python adds them up sooner than numpy finds their range.
 
-@record
+
+@stored_plain
 class Total(NamedTuple):
-    """Floats, or for `axis=0` arrays of them."""
+    """The partial of a mean: floats, or for `axis=0` arrays of them."""
 
     weighted_sum: Any
     weight: Any
@@ -23,7 +27,11 @@ class Total(NamedTuple):
 
 @built_in("_form")
 class Mean(Reducer):
-    """The weighted mean. `axis=0` averages over the first axis and keeps the rest.
+    """The weighted mean, or NaN with no values. This is the rule for most keys.
+
+    Args:
+        axis: None averages all elements. 0 averages over the first axis, so that arrays of shape
+            (n, *rest) give one of shape `rest`.
 
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"q": [[1, 10]]}, {"q": [[3, 30]]}], rules={"q": Mean(axis=0)})
@@ -37,7 +45,8 @@ class Mean(Reducer):
         self._form = Form.VALUES if axis is None else Form.ROWS
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({'axis=0' if self._form is Form.ROWS else ''})"
+        arguments = "axis=0" if self._form is Form.ROWS else ""
+        return f"{type(self).__name__}({arguments})"
 
     @property
     def _traits(self) -> Traits:
@@ -50,23 +59,24 @@ class Mean(Reducer):
         values = as_floats(values)
         with np.errstate(all="ignore"):
             if values.ndim > 1:
-                present = values == values
-                weights = present * (1.0 if weights is None else weights)
-                return Total(np.where(present, values * weights, 0.0).sum(0), weights.sum(0))
+                return _total_of_rows(values, weights)
             if weights is None:
                 return Total(float(np.add.reduce(values)), float(len(values)))
             return Total(float(np.add.reduce(values * weights)), float(np.add.reduce(weights)))
 
     def merge(self, left: Any, right: Any) -> Any:
-        (left_sum, left_weight), (right_sum, right_weight) = left, right
-        if type(left_weight) is float and type(right_weight) is float:
-            return Total(left_sum + right_sum, left_weight + right_weight)
-        for weight, other in ((left_weight, right), (right_weight, left)):
-            if type(weight) is float and not weight:
-                return other
-        check_row_shapes(np.shape(left_weight), np.shape(right_weight))
+        left = Total(*left)
+        right = Total(*right)
+        if type(left.weight) is float and type(right.weight) is float:
+            return Total(left.weighted_sum + right.weighted_sum, left.weight + right.weight)
+        # An empty partial has no shape yet.
+        if type(left.weight) is float and not left.weight:
+            return right
+        if type(right.weight) is float and not right.weight:
+            return left
+        check_row_shapes(np.shape(left.weight), np.shape(right.weight))
         with np.errstate(all="ignore"):
-            return Total(left_sum + right_sum, left_weight + right_weight)
+            return Total(left.weighted_sum + right.weighted_sum, left.weight + right.weight)
 
     def result(self, partial: Any) -> Any:
         weighted_sum, weight = partial
@@ -75,23 +85,37 @@ class Mean(Reducer):
         with np.errstate(all="ignore"):
             return weighted_sum / weight
 
+    def _merge_many(self, partials: Sequence[Any]) -> Any:
+        if self._form is Form.ROWS:
+            return super()._merge_many(partials)
+        weighted_sums, weights = zip(*partials)
+        return Total(sum(weighted_sums), sum(weights))
+
+
+def _total_of_rows(rows: Array, weights: Array | None) -> Total:
+    is_present = ~np.isnan(rows)
+    weights = np.where(is_present, 1.0 if weights is None else weights, 0.0)
+    return Total(np.where(is_present, rows * weights, 0.0).sum(axis=0), weights.sum(axis=0))
+
 
 class _Extreme(Reducer):
     """The partial is the extreme so far, or None."""
 
-    _pick: Callable[..., Any]
-    _scan: np.ufunc
+    _of_two: Callable[..., Any]
+    _of_array: np.ufunc
 
     def empty(self) -> Any:
         return None
 
     def partial(self, values: Array, weights: Array | None) -> Any:
-        return as_python(self._scan.reduce(values))
+        return as_python(self._of_array.reduce(values))
 
     def merge(self, left: Any, right: Any) -> Any:
-        if left is None or right is None:
-            return right if left is None else left
-        return summary.extreme(self._pick, left, right)
+        if left is None:
+            return right
+        if right is None:
+            return left
+        return summary.extreme(self._of_two, left, right)
 
     def result(self, partial: Any) -> Any:
         return math.nan if partial is None else partial
@@ -99,38 +123,42 @@ class _Extreme(Reducer):
 
 @built_in()
 class Min(_Extreme):
-    """The smallest value. Integers stay exact.
+    """The smallest value, or NaN with none. Integers stay exact.
 
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"q": [4, 2]}, {"q": 7}], rules={"q": Min()})
     {'q': 2}
     """
 
-    _pick, _scan = min, np.minimum
+    _of_two = min
+    _of_array = np.minimum
 
 
 @built_in()
 class Max(_Extreme):
-    """The largest value. Integers stay exact.
+    """The largest value, or NaN with none. Integers stay exact.
 
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"q": [4, 2]}, {"q": 7}], rules={"q": Max()})
     {'q': 7}
     """
 
-    _pick, _scan = max, np.maximum
+    _of_two = max
+    _of_array = np.maximum
 
 
 @built_in()
 class Sum(Reducer):
-    """The unweighted sum, which is 0 in an interval with no values. Integers stay exact.
+    """The unweighted sum. Integers stay exact.
+
+    Its key is carried over for good, and gives 0 in an interval with no values.
 
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"q": [4, 2]}, {"q": 7}], rules={"q": Sum()})
     {'q': 13}
     """
 
-    _traits = Traits(standing=True)
+    _traits = Traits(carried=True)
 
     def empty(self) -> Any:
         return 0
@@ -139,12 +167,14 @@ class Sum(Reducer):
         if values.dtype.kind == "f":
             with np.errstate(all="ignore"):
                 return float(np.add.reduce(values))
-        if len(values) > 64 and max(-int(values.min()), int(values.max())) * len(values) < 2**63:
+        if len(values) > _FEW and _sum_fits_int64(values):
             return int(values.sum())
         return sum(values.tolist())
 
     def merge(self, left: Any, right: Any) -> Any:
-        return left + right if type(left) is type(right) else as_float(left) + as_float(right)
+        if type(left) is type(right):
+            return left + right
+        return as_float(left) + as_float(right)
 
     def result(self, partial: Any) -> Any:
         return partial
@@ -153,9 +183,21 @@ class Sum(Reducer):
         return self.empty()
 
 
+def _sum_fits_int64(integers: Array) -> bool:
+    largest_size = max(-int(integers.min()), int(integers.max()))
+    return largest_size * len(integers) < 2**63
+
+
 @built_in("_ddof")
 class Stats(Reducer):
-    """The mean, deviation, extrema and count. Weights are frequencies; the count ignores them.
+    """A dict of the mean, deviation, extrema and count.
+
+    Weights are frequencies, so `std` is NaN until they add up to more than `ddof`. The count
+    ignores them.
+
+    Args:
+        ddof: The variance divides by the total weight less this. The default is numpy's 0, where
+            `nanmoments` has 1.
 
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"r": 1}, {"r": 3}], rules={"r": Stats()})
@@ -175,14 +217,13 @@ class Stats(Reducer):
         return summary.of_values(values, weights)
 
     def merge(self, left: Any, right: Any) -> Any:
-        return summary.merge(left, right)
+        return summary.merge(summary.Summary(*left), summary.Summary(*right))
 
     def result(self, partial: Any) -> dict[str, Any]:
         pooled = summary.Summary(*partial)
-        mean, std = summary.mean(pooled), math.sqrt(summary.variance(pooled, self._ddof))
         return {
-            "mean": mean,
-            "std": std,
+            "mean": summary.mean(pooled),
+            "std": math.sqrt(summary.variance(pooled, self._ddof)),
             "min": pooled.low,
             "max": pooled.high,
             "count": pooled.size,

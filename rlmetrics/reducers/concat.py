@@ -1,5 +1,7 @@
 """The reducer that keeps every value."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 
@@ -13,9 +15,10 @@ Chunks = tuple[Array, ...]
 
 @built_in()
 class Concat(Reducer):
-    """Arrays joined along their first axis, rank by rank in arrival order.
+    """Arrays joined along their first axis, rank by rank in order of arrival.
 
-    It keeps NaN and dtype and ignores weights, so that item i is still sample i.
+    It keeps NaN and dtype and ignores weights, so that item i is still sample i. A single number
+    is one row, and all rows must have one shape.
 
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"id": [1, 2]}, {"id": 3}], rules={"id": Concat()})
@@ -31,23 +34,28 @@ class Concat(Reducer):
         return (values.copy(),)
 
     def merge(self, left: Chunks, right: Chunks) -> Chunks:
-        # Each chunk is kept over twice as long as the next. That leaves few chunks, and copies a
-        # value a logarithmic number of times, where one growing array would copy it every time.
         chunks = list(left)
         for chunk in right:
-            if chunks and chunk.shape == (0,):
+            if chunks and chunk.shape == (0,):  # An empty list has no say in shape or dtype.
                 continue
-            while chunks and (
-                len(chunks[-1]) <= 2 * len(chunk) or chunks[-1].shape[1:] != chunk.shape[1:]
-            ):
+            while chunks and _must_join(chunks[-1], chunk):
                 chunk = join([chunks.pop(), chunk])
             if len(chunk) or not chunks:
                 chunks.append(chunk)
         return tuple(chunks)
 
+    def result(self, partial: Chunks) -> Array:
+        return join(partial) if partial else np.empty(0)
+
     def _merge_many(self, partials: Sequence[Chunks]) -> Chunks:
         chunks = [chunk for partial in partials for chunk in partial]
         return (join(chunks),) if chunks else ()
 
-    def result(self, partial: Chunks) -> Array:
-        return join(partial) if partial else np.empty(0)
+
+def _must_join(earlier: Array, later: Array) -> bool:
+    """Each chunk is kept over twice as long as the next, and `join` refuses rows of two shapes.
+
+    That leaves few chunks, and copies a value a logarithmic number of times, where one growing
+    array would copy it every time.
+    """
+    return len(earlier) <= 2 * len(later) or earlier.shape[1:] != later.shape[1:]

@@ -1,4 +1,6 @@
-"""Reducers that take another one across intervals or over time."""
+"""Reducers that reach across intervals, or that divide by time."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -6,17 +8,21 @@ from typing import Any, NamedTuple
 
 from rlmetrics._base.arrays import Array, as_float
 from rlmetrics._base.checks import real_number
-from rlmetrics._base.records import record
+from rlmetrics._base.plain_tuples import stored_plain
 from rlmetrics.reducers.base import Reducer, Traits, built_in
 from rlmetrics.reducers.basic import Mean, Sum, Total
 from rlmetrics.reducers.recent import check_inner
 
-_MEAN, _SUM = Mean(), Sum()
+_MEAN = Mean()
+_SUM = Sum()
 
 
 @built_in("_of", "_form", "_ordered")
 class Lifetime(Reducer):
-    """`of` over everything since the start.
+    """Another reducer over everything since the start.
+
+    Args:
+        of: What to make of the values. It cannot be `Window`, `Lifetime`, `Ema` or `Rate`.
 
     >>> from rlmetrics import Metrics
     >>> metrics = Metrics({"steps": Lifetime()})
@@ -48,37 +54,46 @@ class Lifetime(Reducer):
 
     @property
     def _traits(self) -> Traits:
-        return self._of._traits._replace(standing=True)
+        return self._of._traits._replace(carried=True)
 
     def _is_built_in(self) -> bool:
         return super()._is_built_in() and self._of._is_built_in()
 
-    def _partial_at(self, values: Array, weights: Array | None, steps: Array) -> Any:
-        return self._of._partial_at(values, weights, steps)
+    def _partial_at_steps(self, values: Array, weights: Array | None, steps: Array) -> Any:
+        return self._of._partial_at_steps(values, weights, steps)
 
     def _merge_many(self, partials: Sequence[Any]) -> Any:
         return self._of._merge_many(partials)
 
-    def _stamped(self, partial: Any, step: int) -> Any:
-        return self._of._stamped(partial, step)
+    def _at_step(self, partial: Any, step: int) -> Any:
+        return self._of._at_step(partial, step)
 
-    def _renamed(self, partial: Any, old: int, new: int) -> Any:
-        return self._of._renamed(partial, old, new)
+    def _with_worker(self, partial: Any, old: int, new: int) -> Any:
+        return self._of._with_worker(partial, old, new)
 
     def _carried(self, partial: Any) -> Any:
-        # A standing `of` is a sum, which would start again at 0.
-        return partial if self._of._traits.standing else self._of._carried(partial)
+        if isinstance(self._of, Sum):  # By itself, a sum would start again at 0.
+            return partial
+        return self._of._carried(partial)
 
 
-@record
+@stored_plain
 class Smoothed(NamedTuple):
-    previous: float | None
+    """The partial of `Ema`."""
+
+    previous: float | None  # The last finite result.
     interval: Total
 
 
 @built_in("_decay")
 class Ema(Reducer):
     """`decay * previous + (1 - decay) * this interval's mean`, starting at the first mean.
+
+    It moves once for each interval that has values. A result that is not finite is shown once,
+    and the next interval goes on from the one before it.
+
+    Args:
+        decay: The weight of the previous result, from 0 to below 1.
 
     >>> from rlmetrics import Metrics
     >>> metrics = Metrics({"loss": Ema(0.75)})
@@ -89,7 +104,7 @@ class Ema(Reducer):
     {'loss': 7.0}
     """
 
-    _traits = Traits(standing=True)
+    _traits = Traits(carried=True)
 
     def __init__(self, decay: float) -> None:
         self._decay = real_number("decay", decay, maximum=1)
@@ -106,21 +121,34 @@ class Ema(Reducer):
         return Smoothed(None, _MEAN.partial(values, weights))
 
     def merge(self, left: Any, right: Any) -> Any:
-        left, right = Smoothed(*left), Smoothed(*right)
+        left = Smoothed(*left)
+        right = Smoothed(*right)
         previous = right.previous if left.previous is None else left.previous
         return Smoothed(previous, _MEAN.merge(left.interval, right.interval))
 
     def result(self, partial: Any) -> float:
-        value = self._carried(partial).previous
+        value = self._smoothed(Smoothed(*partial))
         return math.nan if value is None else value
 
     def _carried(self, partial: Any) -> Smoothed:
-        value, (total, weight) = partial
-        if weight and value is not None and self._decay:
-            value = self._decay * value + (1 - self._decay) * (total / weight)
-        elif weight:
-            value = total / weight
+        partial = Smoothed(*partial)
+        value = _if_finite(self._smoothed(partial))
+        if value is None:
+            value = _if_finite(partial.previous)
         return Smoothed(value, _MEAN.empty())
+
+    def _smoothed(self, partial: Smoothed) -> float | None:
+        previous = _if_finite(partial.previous)  # A state of an earlier release may hold any float.
+        if not Total(*partial.interval).weight:
+            return previous
+        mean: float = _MEAN.result(partial.interval)
+        if previous is None:
+            return mean
+        return self._decay * previous + (1 - self._decay) * mean
+
+
+def _if_finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 @built_in()
@@ -136,7 +164,7 @@ class Rate(Reducer):
     {'frames': 300.0}
     """
 
-    _traits = Traits(standing=True)
+    _traits = Traits(carried=True)
 
     def empty(self) -> Any:
         return _SUM.empty()

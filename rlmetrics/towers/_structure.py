@@ -9,7 +9,7 @@ import tree
 
 from rlmetrics._base.arrays import NUMBER_TYPES, as_rows, join, snapshot
 from rlmetrics._base.checks import in_context
-from rlmetrics.towers._columns import reduce_numbers
+from rlmetrics.towers._stat_columns import reduce_numbers
 from rlmetrics.towers.leaf import TD_ERROR, reduce_leaf
 from rlmetrics.trees import check_depth, children, name_of
 

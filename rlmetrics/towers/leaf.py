@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import as_array, as_rows, join, present_blocks, snapshot
+from rlmetrics._base.arrays import as_array, as_rows, join, snapshot
 from rlmetrics._base.checks import describe, in_context
+from rlmetrics._base.weights import present_blocks
 from rlmetrics.reducers.base import Reducer, merge_all
 from rlmetrics.reducers.basic import Max, Mean, Min
 from rlmetrics.trees import name_of

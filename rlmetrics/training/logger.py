@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsInt
 
 from rlmetrics._base.checks import as_list, check_callable, describe, whole_number
 from rlmetrics._stateful import envelope, forks
-from rlmetrics._stateful.feed import Box
+from rlmetrics._stateful.feed import Box, LinkedState
 from rlmetrics._stateful.locks import Lock
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._file_sink import FileSink
@@ -316,19 +315,9 @@ class Logger:
                     "saved with.",
                     stacklevel=2,
                 )
-            self._load_both(metrics_state, after)
+            self._metrics.load_state_dict(LinkedState(metrics_state, self._state_box, after))
+            self._state_box.value = after  # A subclass of Metrics may have passed on a plain copy.
             _discard_outboxes(before)
-
-    def _load_both(self, metrics_state: Mapping[str, Any], after: _State) -> None:
-        try:
-            self._metrics.load_state_dict(metrics_state)
-            self._state_box.value = after
-        except BaseException:
-            # After Ctrl-C, the Metrics may be loaded already. A bad state only fails again.
-            with contextlib.suppress(Exception):
-                self._metrics.load_state_dict(metrics_state)
-                self._state_box.value = after
-            raise
 
     def _parse_state(
         self, shared: Mapping[str, Any], extra: Mapping[str, Any]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, SupportsIndex, overload
 import numpy as np
 
 from rlmetrics._base.arrays import Array, Values, as_array, as_floats
+from rlmetrics._base.assembly import own_part
 from rlmetrics._base.checks import describe, real_number, whole_number
-from rlmetrics._base.shares import own_part
 from rlmetrics._stateful import envelope
 from rlmetrics._stateful.codec import decode, encode
 from rlmetrics.comm.collective import exchange

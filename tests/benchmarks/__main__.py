@@ -22,7 +22,7 @@ def main():
         if part in OTHERS:
             OTHERS[part]()
             continue
-        print_header(part, "Work", "Beside", "rlmetrics, ms", "Peer, ms", "Ratio", "Floor / goal")
+        print_header(part, "Work", "Beside", "rlmetrics, ms", "Peer, ms", "Ratio", "Floor / aim")
         for race in races.GROUPS[part]():
             outcomes.append(outcome := run_race(race, args.rounds))
             milliseconds = figure(1000 * outcome.ours), figure(1000 * outcome.theirs)

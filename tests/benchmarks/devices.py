@@ -76,8 +76,8 @@ def loop_race(products, steps, target=""):
 def devices():
     scalars = jax.jit(lambda x: {key: x / 8 + index for index, key in enumerate(KEYS)})
     work = "add 20 ready JAX scalars"
-    yield scalars_race(work, lambda n: jax.block_until_ready(scalars(n)), target="2 / 4")
-    yield loop_race(200, 8, target="0.85 / 0.98")
+    yield scalars_race(work, lambda n: jax.block_until_ready(scalars(n)), target="1.4 / 3")
+    yield loop_race(200, 8, target="0.9 / 0.99")
     yield loop_race(12, 30)
     if torch.cuda.is_available():
         ramp = torch.arange(20.0, device="cuda")

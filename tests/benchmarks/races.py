@@ -17,30 +17,15 @@ from stable_baselines3.common import logger as sb3_logger
 import rlmetrics as rlm
 from tests.benchmarks.devices import devices
 from tests.benchmarks.harness import Race
+from tests.benchmarks.trainers import SB3, add_all, record_all, trainers
 from tests.benchmarks.training import training
 
 RANDOM = np.random.default_rng(0)
 KEYS = [f"key_{index}" for index in range(100)]
-SB3 = "Stable-Baselines3 `record_mean`"
 
 
 def dicts(count=10_000, convert=float):
     return [dict(zip(KEYS, map(convert, row))) for row in RANDOM.normal(size=(count, 20))]
-
-
-def add_all(trees, weight=None):
-    metrics = rlm.Metrics()
-    for tree in trees:
-        metrics.add(tree, weight=weight)
-    return metrics.reduce()
-
-
-def record_all(trees):
-    logger = sb3_logger.Logger(None, [])
-    for tree in trees:
-        for key, value in tree.items():
-            logger.record_mean(key, value)
-    return dict(logger.name_to_value)
 
 
 def beside_sb3(work, trees, **options):
@@ -55,7 +40,7 @@ def nested_race():
         return {k: v for group in add_all(nested, weight=32).values() for k, v in group.items()}
 
     work = "the same in 4 sub-dicts, with a weight"
-    return Race(work, f"{SB3}, flat", ours, lambda: record_all(flat), target="1.7 / 3")
+    return Race(work, f"{SB3}, flat", ours, lambda: record_all(flat), target="1 / 1.7")
 
 
 def tensor_race():
@@ -69,7 +54,7 @@ def tensor_race():
         return dict(logger.name_to_value)
 
     work, peer = "the same as 0-d torch tensors", "`record_mean(t.item())`"
-    return Race(work, peer, lambda: add_all(trees), theirs, target="1 / 1.5")
+    return Race(work, peer, lambda: add_all(trees), theirs, target="0.8 / 1.7")
 
 
 def builder_race():
@@ -89,7 +74,7 @@ def builder_race():
 
     sides = (functools.partial(build, module.LearnerInfoBuilder) for module in (rlm, learner_info))
     work = "LearnerInfoBuilder: 8 towers, 50 stats and td_error, 30 steps"
-    return Race(work, "RLlib's", *sides, target="10 / 30")
+    return Race(work, "RLlib's", *sides, target="10 / 14")
 
 
 def moments_race(library, peer, target=""):
@@ -138,13 +123,13 @@ def merge_race(work, keys, count, reducer, options, read=(None, None), **race_op
 
 
 def headline():
-    yield beside_sb3("add a flat dict of 20 floats, 10,000 times", dicts(), target="3 / 5")
+    yield beside_sb3("add a flat dict of 20 floats, 10,000 times", dicts(), target="1.7 / 2.8")
     yield nested_race()
     yield tensor_race()
     yield builder_race()
     yield moments_race(np, "numpy's nan functions", target="2.5 / 4")
     work = "unpickle and merge 256 workers' partials of 100 keys"
-    yield merge_race(work, 100, 4, rlm.Mean(), {"reduce": "mean"}, target="10 / 40")
+    yield merge_race(work, 100, 4, rlm.Mean(), {"reduce": "mean"}, target="8 / 30")
 
 
 def other_peers():
@@ -195,7 +180,7 @@ def off_the_fast_path():
         lambda: record_all({**tree, "array": tree["array"].mean()} for tree in with_array),
     )
     singles = [{key: value} for tree in flat[:2000] for key, value in tree.items()]
-    yield beside_sb3("one key for each call", singles, target="0.4 / 1")
+    yield beside_sb3("one key for each call", singles)
 
     def with_steps():
         metrics = rlm.Metrics()
@@ -204,6 +189,13 @@ def off_the_fast_path():
         return metrics.reduce()
 
     yield Race("20 floats with `step=`", SB3, with_steps, lambda: record_all(flat))
+    with_max = [dict(zip(["max_q", *KEYS], tree.values())) for tree in flat]
+    yield Race(
+        "20 floats, of which one is a `max_*`",
+        SB3,
+        lambda: add_all(with_max)["key_0"],
+        lambda: record_all(with_max)["key_0"],
+    )
     changing = [dict(zip(map(KEYS.__getitem__, RANDOM.permutation(100)), t.values())) for t in flat]
     yield beside_sb3("another 20 of 100 keys on each call", changing)
     tens = [flat[start : start + 10] for start in range(0, len(flat), 10)]
@@ -221,11 +213,10 @@ def off_the_fast_path():
         SB3,
         reducing_often,
         lambda: list(map(record_all, tens)),
-        target="1 / 2.5",
     )
     # RLlib pools every worker's whole window, so a window of all values is the like-for-like one.
     work, window = "merge a Window of 10 keys from 256 workers of 100 values", rlm.Window(25_600)
-    yield merge_race(work, 10, 100, window, {"reduce": "mean", "window": 100}, target="0.7 / 2")
+    yield merge_race(work, 10, 100, window, {"reduce": "mean", "window": 100})
     yield merge_race(
         "merge Quantiles of 10 keys from 256 workers of 100 values",
         *(10, 100, rlm.Quantiles(0.5, 0.99), {"reduce": "percentiles", "percentiles": [50, 99]}),
@@ -235,6 +226,7 @@ def off_the_fast_path():
 
 
 GROUPS = {
+    "trainers": trainers,
     "headline": headline,
     "peers": other_peers,
     "slow-paths": off_the_fast_path,

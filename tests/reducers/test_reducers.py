@@ -34,7 +34,7 @@ def test_the_laws(reducer):
 def test_merging_many_at_once_equals_merging_pairs(reducer, values, data):
     parts = data.draw(shards(np.array(values)))
     partials = [reducer.partial(p, None) if len(p) else reducer.empty() for p in parts]
-    partials = [reducer._renamed(p, 0, data.draw(st.integers(1, 5))) for p in partials]
+    partials = [reducer._with_worker(p, 0, data.draw(st.integers(1, 5))) for p in partials]
     paired = reducer.empty()
     for partial in partials:
         paired = reducer.merge(paired, partial)

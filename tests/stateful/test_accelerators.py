@@ -1,15 +1,29 @@
-"""The fast paths of `add` and `merge` give the results and the errors of the plain ones."""
+"""Each accelerator can be switched off, which changes no result and no error."""
 
+import contextlib
+import cProfile
 import pickle
+import pstats
 import random
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._ledger import book, entries, fold
+from rlmetrics._reduction import (
+    fast_masks,
+    fast_means,
+    fast_merges,
+    fast_runs,
+    fast_scalars,
+    fast_tables,
+    fast_walk,
+    partial,
+)
+from rlmetrics._stateful import backlog
 from tests.support import INF, NAN, Clock, assert_same, need
 
 REDUCERS = [
@@ -32,6 +46,7 @@ TYPES = [
 ]
 ODDITIES = [NAN, INF, None, "text", 1j, [1.0, 2.0], np.ones(0), np.array(1j), {}, {"a": 1.0}, 2]
 ODDITIES += [2**53 + 1, 2**70, np.True_, np.arange(600), np.arange(3000), 1e-10]
+WEIGHTS = [None, None, None, 0, 1, 2.5, [1, 3, 0], [1, 1, 0], np.array([False, True, True])]
 LAYOUTS = [
     ["a", "b"],
     ["b", "c", "a"],
@@ -44,7 +59,7 @@ LAYOUTS = [
 
 @st.composite
 def histories(draw, types=TYPES, oddities=ODDITIES):
-    """Calls that mostly repeat their keys and types, which is what the tape learns from."""
+    """Calls that mostly repeat their keys and types, as those of a trainer do."""
     calls = []
     for _ in range(draw(st.integers(1, 4))):
         layout, kind = draw(st.sampled_from(LAYOUTS)), draw(st.sampled_from(types))
@@ -57,31 +72,68 @@ def histories(draw, types=TYPES, oddities=ODDITIES):
                 parent, _, key = name.rpartition("/")
                 key = draw(st.sampled_from([1, 1, 1.0, True])) if key == "1" else key
                 (tree.setdefault(parent, {}) if parent else tree)[key] = leaf
-            weight = draw(st.sampled_from([None, None, None, 0, 1, 2.5, [1, 3, 0]]))
+            weight = draw(st.sampled_from(WEIGHTS))
             calls.append((tree, weight, draw(st.none() | st.integers(0, 3))))
     return calls
 
 
+def decline(*_):
+    return None
+
+
+# For each accelerator: where it is, and a stand-in that leaves all its work to the plain path.
+ACCELERATORS = {
+    "walk": (fast_walk.KnownLeaves, "walk", decline),
+    "scalars": (fast_scalars, "with_numbers", lambda walk: walk),
+    "masks": (fast_masks, "selected", decline),
+    "tables": (fast_tables, "columns_of", decline),
+    "means": (fast_means, "fold_column", decline),
+    "runs": (fast_runs, "fold_run", decline),
+    "merges": (fast_merges, "by_key", decline),
+    "headers": (partial, "_read_header", partial._read_header.__wrapped__),
+}
+
+
+@contextlib.contextmanager
+def switched_off(*names):
+    with contextlib.ExitStack() as patches:
+        for name in names:
+            patches.enter_context(mock.patch.object(*ACCELERATORS[name]))
+        yield
+
+
 def outcomes(rules, calls):
-    clock, seen = Clock(), []
+    """Every result and error, where a second worker gets the same calls and is drained often."""
+    clock = Clock()
     metrics = rlm.Metrics(rules, clock=clock)
-    for index, (tree, weight, step) in enumerate(calls, 1):
+    worker = rlm.Metrics(rules, clock=clock)
+    seen = []
+    drains = []
+
+    def attempt(call, *arguments, **options):
         try:
-            metrics.add(tree, weight=weight, step=step)
+            call(*arguments, **options)
         except (TypeError, ValueError) as error:
             seen.append(repr(error))
+
+    for index, (tree, weight, step) in enumerate(calls, 1):
+        attempt(metrics.add, tree, weight=weight, step=step)
+        attempt(worker.add, tree, weight=weight, step=step)
+        if index % 2 == 0:
+            drains.append(pickle.loads(pickle.dumps(worker.drain())))
         if index % 9 == 0 or index == len(calls):
+            attempt(metrics.merge, *drains)
+            drains.clear()
             clock.now += 1
             result = metrics.reduce()
             seen += [result, list(rlm.flatten_tree(result)), metrics.skipped_nans]
     return seen
 
 
-def check_against_the_plain_path(rules, calls, block):
-    with mock.patch.multiple(book, _BLOCK=block, _LOAD_PER_KEY=0):
+def check_against_the_plain_path(rules, calls, backlog_bytes=1 << 20, off=tuple(ACCELERATORS)):
+    with mock.patch.multiple(backlog, _BYTES=backlog_bytes, _BYTES_PER_KEY=0):
         fast = outcomes(rules, calls)
-    # With no reducer trusted, each leaf goes through the four methods inside its own call.
-    with mock.patch.object(rlm.Reducer, "_is_built_in", return_value=False):
+    with switched_off(*off):
         assert_same(fast, outcomes(rules, calls))
 
 
@@ -89,13 +141,27 @@ some_rules = st.fixed_dictionaries({key: st.sampled_from(REDUCERS) for key in "a
 
 
 @settings(max_examples=5 * settings().max_examples)
-@given(some_rules, histories(), st.sampled_from([5, 200, 1 << 17]))
-def test_the_tape_changes_no_result_and_no_error(rules, calls, block):
-    check_against_the_plain_path(rules, calls, block)
+@given(some_rules, histories(), st.sampled_from([5, 1000, 1 << 20]))
+def test_all_accelerators_together_change_no_result_and_no_error(rules, calls, backlog_bytes):
+    check_against_the_plain_path(rules, calls, backlog_bytes)
+
+
+@pytest.mark.parametrize("name", ACCELERATORS)
+@given(rules=some_rules, calls=histories())
+def test_nor_does_each_alone(name, rules, calls):
+    check_against_the_plain_path(rules, calls, off=[name])
+
+
+@given(some_rules, histories())
+def test_nor_does_putting_the_fold_off(rules, calls):
+    deferred = outcomes(rules, calls)
+    # With no reducer trusted, each leaf goes through the four methods inside its own call.
+    with mock.patch.object(rlm.Reducer, "_is_built_in", return_value=False):
+        assert_same(deferred, outcomes({**rules, "**": rlm.Mean()}, calls))
 
 
 @given(some_rules, st.data())
-def test_nor_does_it_for_tensors(rules, data):
+def test_nor_do_they_for_tensors(rules, data):
     torch = need("torch")
     types = [
         torch.tensor,
@@ -109,22 +175,24 @@ def test_nor_does_it_for_tensors(rules, data):
         torch.ones(200),
         torch.empty((), device="meta"),
     ]
-    check_against_the_plain_path(rules, data.draw(histories(types, oddities)), 1 << 17)
+    check_against_the_plain_path(rules, data.draw(histories(types, oddities)))
 
 
 def test_adding_plain_numbers_calls_no_numpy():
     metrics = rlm.Metrics({"w": rlm.Window(5)})
-    with (
-        mock.patch.object(entries, "as_array", side_effect=AssertionError),
-        mock.patch.object(fold, "np", None),
-    ):
+
+    def add_many():
         for step in range(100):
             metrics.add({"a": 1.0, "b": {"w": step}}, weight=2, step=step)
+
+    profile = cProfile.Profile()
+    profile.runcall(add_many)
+    assert not [function for function in pstats.Stats(profile).stats if "numpy" in str(function)]
     assert metrics.reduce() == {"a": 1, "b": {"w": 97}}
 
 
 @given(st.lists(st.tuples(st.sampled_from(LAYOUTS[:2]), st.floats(-9, 9) | st.just(INF))))
-def test_the_packed_means_of_partials_equal_those_merged_one_by_one(drains):
+def test_the_means_of_many_partials_equal_those_merged_one_by_one(drains):
     class Plain(rlm.Mean):
         pass
 

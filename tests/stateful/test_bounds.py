@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._ledger import book, ledger
+from rlmetrics._reduction import ledger
+from rlmetrics._stateful import backlog
 from tests.benchmarks.memory import changing_keys, measure, same_key
 from tests.engines.scenario import RULES
 from tests.support import IN_CI, Clock
@@ -21,7 +22,7 @@ from tests.support import IN_CI, Clock
 )
 def test_only_concat_grows(name, calls):
     adds = 400 if name in ("concat", "rows") else 2000
-    with mock.patch.object(book, "_BLOCK", 8000):
+    with mock.patch.object(backlog, "_BYTES", 32_000):
         few, many = (measure(RULES[name], calls, count) for count in (adds, 10 * adds))
     if name == "concat":
         assert many[1] > 3 * few[1]
@@ -44,10 +45,10 @@ def test_a_new_worker_for_every_task_leaves_the_driver_flat():
             worker.add({"window": task, "rate": 1})
             clock.now += 5 if task == 0 else 0
             driver.merge(worker.drain())
-        held = len(pickle.dumps([driver._book.ledger.spans, driver.state_dict()]))
+        held = len(pickle.dumps([driver._state.interval.ledger.seconds, driver.state_dict()]))
         assert driver.reduce() == {"window": tasks - 3, "rate": tasks / 5}
         return held
 
     clock, rules = Clock(), {"window": RULES["window"], "rate": RULES["rate"]}
-    with mock.patch.object(ledger, "_MOST_SPANS", 4):
+    with mock.patch.object(ledger, "_MOST_WORKERS", 4):
         assert bytes_held(1000) < 1.3 * bytes_held(100)

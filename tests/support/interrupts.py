@@ -6,7 +6,7 @@ import itertools
 import os
 import signal
 import sys
-import time
+import threading
 import traceback
 
 
@@ -96,8 +96,12 @@ def signal_child_at(point, number, call, *arguments, is_point=may_handle_signals
 def ctrl_c_after(seconds):
     """A real signal. It borrows the timer of the tests' time-out, and hands it back."""
 
-    def ring(*_):
-        raise KeyboardInterrupt
+    def ring(_, frame):
+        # On a busy machine, the signal can come while the block is being entered or left.
+        if frame.f_globals is globals() or frame.f_globals is vars(contextlib):
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+        else:
+            raise KeyboardInterrupt
 
     remaining, _ = signal.setitimer(signal.ITIMER_REAL, 0)
     before = signal.signal(signal.SIGALRM, ring)
@@ -105,7 +109,7 @@ def ctrl_c_after(seconds):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, seconds)
             yield
-            time.sleep(1)
+            threading.Event().wait(1)
     finally:
         signal.signal(signal.SIGALRM, before)
         signal.setitimer(signal.ITIMER_REAL, remaining)

@@ -1,0 +1,36 @@
+"""Sort the values of many calls into one column for each leaf."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rlmetrics._base.weights import Weight
+from rlmetrics._reduction.calls import Call
+from rlmetrics._reduction.rules import Leaf
+from rlmetrics.trees import Path
+
+
+class Column(NamedTuple):
+    """The values of one leaf in order of arrival, each with the weight and step of its call."""
+
+    leaf: Leaf
+    values: Sequence[Any]
+    weights: Sequence[Weight]
+    steps: Sequence[int]
+
+    def has_weights(self) -> bool:
+        return self.weights.count(None) < len(self.weights)
+
+
+def columns_of(calls: Sequence[Call]) -> list[Column]:
+    """The columns in order of first appearance."""
+    found: dict[tuple[Path, str], tuple[Leaf, list[Any], list[Weight], list[int]]] = {}
+    for call in calls:
+        for leaf, value in zip(call.leaves, call.values):
+            place = leaf.path, leaf.kind
+            if place not in found:
+                found[place] = leaf, [], [], []
+            _, values, weights, steps = found[place]
+            values.append(value)
+            weights.append(call.weight)
+            steps.append(call.step)
+    return [Column(*fields) for fields in found.values()]

@@ -1,0 +1,113 @@
+"""Merge: a ledger, and the one merge behind folds, ranks, drains, carried values and towers."""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from rlmetrics._base.checks import in_context
+from rlmetrics._reduction import fast_merges
+from rlmetrics._reduction.names import Key
+from rlmetrics._reduction.rules import Rules
+from rlmetrics.reducers.base import Form, merge_all
+
+K = TypeVar("K")
+N = TypeVar("N", int, float)
+
+MOST_FAULTS = 8
+_MOST_WORKERS = 1024
+
+
+class Ledger(NamedTuple):
+    """The values of an interval, or those carried over from earlier ones. It never changes."""
+
+    partials: Mapping[Key, Any] = {}  # In order of first appearance.
+    nans: Mapping[str, int] = {}  # How many NaN were skipped, by name.
+    seconds: Mapping[int, float] = {}  # How long the intervals of each merged worker lasted.
+    faults: Mapping[str, str] = {}  # Why calls were dropped, by the names of their leaves.
+
+    def longest_seconds(self) -> float:
+        return max(self.seconds.values(), default=0.0)
+
+
+def merge(rules: Rules, ledgers: Sequence[Ledger], places: Sequence[str] = ()) -> Ledger:
+    """Merge ledgers in order. An error names the key, and the place of the ledger if it has one."""
+    first, *later = ledgers or [Ledger()]
+    partials = dict(first.partials)
+    tables = [ledger.partials for ledger in later]
+    for key, column in (fast_merges.by_key(tables) or _by_key(tables)).items():
+        if key in partials:
+            column = [partials[key], *column]
+        try:
+            partials[key] = merge_all(rules.view(key).reducer, column)
+        except Exception as error:
+            _blame(rules, key, ledgers, places)
+            raise in_context(repr(key.name), error) from error
+    return Ledger(
+        partials,
+        nans=_added_up(ledger.nans for ledger in ledgers),
+        seconds=_longest(_added_up(ledger.seconds for ledger in ledgers)),
+        faults=_first_faults(ledgers),
+    )
+
+
+def _by_key(tables: Sequence[Mapping[Key, Any]]) -> Mapping[Key, Sequence[Any]]:
+    columns: dict[Key, list[Any]] = {}
+    for table in tables:
+        for key, partial in table.items():
+            columns.setdefault(key, []).append(partial)
+    return columns
+
+
+def _blame(rules: Rules, key: Key, ledgers: Sequence[Ledger], places: Sequence[str]) -> None:
+    """Merge `key` again, one ledger at a time, to raise for the one that does not fit."""
+    so_far: list[Any] = []
+    for ledger, place in zip(ledgers, places):
+        if key in ledger.partials:
+            try:
+                so_far = [merge_all(rules.view(key).reducer, [*so_far, ledger.partials[key]])]
+            except Exception as error:
+                raise in_context(f"{key.name!r} {place}", error) from error
+
+
+def _added_up(tables: Iterable[Mapping[K, N]]) -> dict[K, N]:
+    totals: dict[K, N] = {}
+    for table in tables:
+        for key, amount in table.items():
+            totals[key] = totals.get(key, 0) + amount
+    return totals
+
+
+def _longest(seconds: dict[int, float]) -> dict[int, float]:
+    """A pool may bring a new worker with every task, and only the longest time matters."""
+    if len(seconds) <= 2 * _MOST_WORKERS:
+        return seconds
+    workers = heapq.nlargest(_MOST_WORKERS, seconds, key=seconds.__getitem__)
+    return {worker: seconds[worker] for worker in workers}
+
+
+def _first_faults(ledgers: Sequence[Ledger]) -> dict[str, str]:
+    faults = {names: why for ledger in ledgers for names, why in ledger.faults.items()}
+    return dict(itertools.islice(faults.items(), MOST_FAULTS))
+
+
+def check_rows(rules: Rules, earlier: Ledger, later: Ledger) -> None:
+    """Raise now if the rows in `later` have shapes that a merge with `earlier` would refuse."""
+    rows = {
+        key: earlier.partials[key]
+        for key in later.partials
+        if key in earlier.partials and rules.view(key).traits.form is not Form.VALUES
+    }
+    if rows:
+        merge(rules, [Ledger(rows), Ledger({key: later.partials[key] for key in rows})])
+
+
+def with_worker_renamed(rules: Rules, ledger: Ledger, olds: Sequence[int], new: int) -> Ledger:
+    """The ledger with the values of the workers `olds`, in that order, as those of worker `new`."""
+    partials = dict(ledger.partials)
+    for key in ledger.partials:
+        view = rules.view(key)
+        if view.traits.ordered:
+            for old in olds:
+                partials[key] = view.reducer._with_worker(partials[key], old, new)
+    return ledger._replace(partials=partials)

@@ -1,0 +1,69 @@
+"""Read: from the arguments of `add` to a checked call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rlmetrics._base.assembly import LocatedWeight, is_per_element, locate_weight
+from rlmetrics._base.checks import whole_number
+from rlmetrics._base.shares import Ranks, Share, has_remote_array
+from rlmetrics._reduction import fast_scalars
+from rlmetrics._reduction.calls import Call, host_call
+from rlmetrics._reduction.fast_walk import KnownLeaves
+from rlmetrics._reduction.names import Key
+from rlmetrics._reduction.remote import RemoteCall, remote_call
+from rlmetrics._reduction.rules import Rules
+from rlmetrics._reduction.walking import Walk, walk
+from rlmetrics.reducers.base import NO_STEP
+
+_LARGEST_STEP = 2**63 - 1
+
+
+class Reader:
+    """Reads calls under one set of rules. It remembers their leaves, but only to be quicker."""
+
+    def __init__(self, rules: Rules, comm: Ranks) -> None:
+        self._rules = rules
+        self._comm = comm
+        self._known = KnownLeaves()
+
+    def read(
+        self, tree: Any, weight: Any, step: Any, claim: Callable[[list[Key]], None]
+    ) -> Call | RemoteCall:
+        """Check one call, and wait for no device.
+
+        `claim` raises if the call's keys clash with others. It is not asked twice about a key.
+        """
+        step = NO_STEP if step is None else _check_step(step)
+        weight = locate_weight(weight)
+        skip_strings = weight == 0
+        found = self._known.walk(tree, skip_strings)
+        if found is None:
+            found = walk(tree, self._rules, skip_strings)
+            claim([key for leaf in found.leaves for key in leaf.keys])
+            self._known.learn(found)
+        if not found.unchecked and (weight is None or type(weight) is float):
+            return Call(tuple(found.leaves), found.values, (), weight, step)
+        return self._check_values(found, weight, step)
+
+    def _check_values(self, found: Walk, weight: LocatedWeight, step: int) -> Call | RemoteCall:
+        if is_per_element(weight):  # Then even a plain number has a shape to check.
+            found = Walk(found.leaves, found.values, list(range(len(found.values))))
+        else:
+            found = fast_scalars.with_numbers(found)
+        if isinstance(weight, Share) or _has_remote_values(found):
+            return remote_call(found, weight, step, self._comm)
+        return host_call(found, weight, step)
+
+
+def _has_remote_values(found: Walk) -> bool:
+    for at in found.unchecked:
+        if has_remote_array(repr(found.leaves[at].name), found.values[at]):
+            return True
+    return False
+
+
+def _check_step(step: Any) -> int:
+    number = whole_number("step", step)
+    if not NO_STEP < number <= _LARGEST_STEP:
+        raise ValueError(f"step must fit in 64 bits, got {number}.")
+    return number

@@ -1,0 +1,216 @@
+"""The state of one `Metrics`, and the functions that give the next one.
+
+`Metrics` replaces its state by one assignment, so a call that fails or is interrupted is whole or
+undone. No function here changes the state that it is given, but for three parts that only grow:
+the backlog, the claimed names, and the reader's memory of them.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from rlmetrics._reduction.calls import Call
+from rlmetrics._reduction.folding import fold
+from rlmetrics._reduction.ledger import Ledger, check_rows, merge
+from rlmetrics._reduction.names import NUMBER, Key, Names
+from rlmetrics._reduction.reading import Reader
+from rlmetrics._reduction.remote import RemoteCall, fetch_now, fetch_or_drop
+from rlmetrics._reduction.rules import Rules
+from rlmetrics._stateful.backlog import Backlog, limit_for
+from rlmetrics._stateful.history import History
+from rlmetrics._stateful.holding import held, size_of
+from rlmetrics._stateful.row_shapes import new_row_shapes
+from rlmetrics.comm.protocol import Communicator
+
+_SPARE_NAMES = 4096  # How many more may stay claimed than a few for each key in use.
+
+
+class Interval(NamedTuple):
+    """The values since the last reduce."""
+
+    ledger: Ledger
+    since: float  # When it began, by the clock.
+
+
+class State(NamedTuple):
+    rules: Rules
+    comm: Communicator
+    carried: Ledger  # What earlier intervals have carried over.
+    interval: Interval
+    backlog: Backlog  # The interval's newest calls, which are not in its ledger yet.
+    names: Names  # Of all keys in the three above, and perhaps of some that have gone.
+    reader: Reader  # Every leaf that it knows has its name claimed.
+    history: History
+    skipped_nans: Mapping[str, int]  # In the last reduce.
+    sent: Interval | None = None  # The interval before this one, while a reduce is sending it.
+    inherited: Ledger | None = None  # In a copy: the interval's ledger as the original had it.
+
+
+def new_state(
+    rules: Rules,
+    comm: Communicator,
+    carried: Ledger,
+    interval: Interval,
+    history: History,
+    skipped_nans: Mapping[str, int],
+) -> State:
+    names = _names_in([carried, interval.ledger])
+    reader = Reader(rules, comm)
+    return State(rules, comm, carried, interval, Backlog(), names, reader, history, skipped_nans)
+
+
+def _names_in(ledgers: Iterable[Ledger]) -> Names:
+    names = Names()
+    for ledger in ledgers:
+        for key in ledger.partials:
+            # What came while a reduce waited may clash with what it carried over. The next says so.
+            names.try_claim([key], "in earlier values")
+    return names
+
+
+def with_fresh_names(state: State) -> State:
+    """The state with only the names claimed that are in use."""
+    state = folded(state)
+    names = _names_in([state.carried, state.interval.ledger])
+    return state._replace(names=names, reader=Reader(state.rules, state.comm))
+
+
+def added(state: State, call: Call | RemoteCall) -> State:
+    """The state with a call that has more than plain numbers. Its names are claimed already.
+
+    If the state need not change, the call is appended to its backlog as the very last step.
+    """
+    if _must_fold_at_once(state.backlog, call):
+        return merged(state, fold(fetch_now(call, state.rules)))
+    backlog = state.backlog
+    ledgers = [state.carried, state.interval.ledger]
+    if shapes := new_row_shapes(state.rules, call, backlog.row_shapes, ledgers):
+        state = state._replace(backlog=backlog.with_row_shapes(shapes))
+    call = held(call)
+    state.backlog.append(call, size_of(call))
+    return state
+
+
+def _must_fold_at_once(backlog: Backlog, call: Call | RemoteCall) -> bool:
+    """A user's reducer must raise in the call that is to blame, and a huge array is not copied."""
+    if not all(call.leaves[at].rule.is_built_in for at in call.others):
+        return True
+    would_wait = isinstance(call, RemoteCall) or backlog.remote_calls > 0
+    return not would_wait and size_of(call) >= backlog.limit
+
+
+def merged(state: State, ledger: Ledger) -> State:
+    """The state with `ledger` after all its own values. Its names are claimed already."""
+    check_rows(state.rules, state.carried, ledger)
+    return _with_ledger(folded(state), ledger)
+
+
+def folded(state: State) -> State:
+    """The state with an empty backlog."""
+    if not state.backlog.calls:
+        return state
+    return _with_ledger(state, _ledger_of(state.backlog.calls, state.rules))
+
+
+def with_room(state: State) -> State:
+    """The state with a backlog that is less full."""
+    backlog = state.backlog
+    if not backlog.remote_calls:
+        return _with_ledger(state, _ledger_of(backlog.calls, state.rules))
+    # The older half has most likely been computed by now.
+    half = max(len(backlog.calls) // 2, 1)
+    state = _with_ledger(state, _ledger_of(backlog.calls[:half], state.rules))
+    rest = Backlog(state.backlog.limit, backlog.calls[half:], backlog.row_shapes)
+    return state._replace(backlog=rest)
+
+
+def _ledger_of(calls: Sequence[Call | RemoteCall], rules: Rules) -> Ledger:
+    fetched, faults = fetch_or_drop(calls, rules)
+    return fold(fetched)._replace(faults=faults)
+
+
+def _with_ledger(state: State, later: Ledger) -> State:
+    """The state with `later` merged into its interval, in the place of its backlog."""
+    ledger = merge(state.rules, [state.interval.ledger, later])
+    interval = Interval(ledger, state.interval.since)
+    return state._replace(interval=interval, backlog=Backlog(limit_for(state.rules, ledger)))
+
+
+def without_faults(state: State) -> State:
+    """The state once the faults of the interval that is being sent or drained have been raised."""
+    if state.sent is not None:
+        return state._replace(sent=_without_faults(state.sent))
+    return state._replace(interval=_without_faults(state.interval))
+
+
+def _without_faults(interval: Interval) -> Interval:
+    return Interval(interval.ledger._replace(faults={}), interval.since)
+
+
+def drained(state: State, now: float) -> State:
+    """A folded state with a new interval."""
+    keys_in_use = len(state.interval.ledger.partials)
+    history = state.history._replace(in_doubt=False)
+    state = state._replace(interval=Interval(Ledger(), now), history=history, inherited=None)
+    return with_fresh_names(state) if _has_too_many_names(state, keys_in_use) else state
+
+
+def reduce_begun(state: State, now: float) -> State:
+    """A folded state with a new interval, which takes what other threads add in the meantime."""
+    history = state.history._replace(in_doubt=True)
+    return state._replace(interval=Interval(Ledger(), now), sent=state.interval, history=history)
+
+
+def reduce_ended(state: State, total: Ledger, carried: Ledger, rounds: int) -> State:
+    """The state once the ranks have pooled their intervals into `total`."""
+    has_new_keys = carried.partials.keys() != state.carried.partials.keys()
+    state = state._replace(
+        carried=carried,
+        history=History(rounds + 1),
+        skipped_nans=total.nans,
+        sent=None,
+        inherited=None,
+    )
+    if has_new_keys or _has_too_many_names(state, len(total.partials)):
+        return with_fresh_names(state)
+    return state
+
+
+def _has_too_many_names(state: State, keys_in_use: int) -> bool:
+    keys = keys_in_use + len(state.carried.partials)
+    return len(state.names) > 4 * keys + _SPARE_NAMES
+
+
+def reduce_undone(state: State, sent: Interval) -> tuple[State, list[Exception]]:
+    """The state with `sent` back in front of its interval, and the errors of what was dropped."""
+    state = folded(state)
+    names = _names_in([state.carried, sent.ledger])
+    newer, refusals = _what_fits(state, names, sent.ledger)
+    ledger = merge(state.rules, [sent.ledger, newer])
+    state = state._replace(interval=Interval(ledger, sent.since), sent=None)
+    return with_fresh_names(state), refusals
+
+
+def _what_fits(state: State, names: Names, earlier: Ledger) -> tuple[Ledger, list[Exception]]:
+    """The interval's ledger without the leaves that cannot follow `earlier`, and their errors."""
+    ledger = state.interval.ledger
+    partials = dict(ledger.partials)
+    nans = dict(ledger.nans)
+    refusals = []
+    for _, group in itertools.groupby(ledger.partials, lambda key: (key.path, key.kind)):
+        keys = list(group)
+        try:
+            names.claim(keys, "during a failed reduce")
+            check_rows(state.rules, state.carried, _only(keys, ledger))
+            merge(state.rules, [_only(keys, earlier), _only(keys, ledger)])
+        except Exception as error:
+            refusals.append(error)
+            for key in keys:
+                del partials[key]
+                if key.kind == NUMBER:
+                    nans.pop(key.name, None)
+    return ledger._replace(partials=partials, nans=nans), refusals
+
+
+def _only(keys: Iterable[Key], ledger: Ledger) -> Ledger:
+    return Ledger({key: ledger.partials[key] for key in keys if key in ledger.partials})
