@@ -108,7 +108,12 @@ def on_torch():
     import torch.distributed as dist
     from torch.distributed import _functional_collectives as functional
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    if torch.__version__ >= "2.5":
+        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+    else:
+        from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
+        from torch.distributed._tensor.placement_types import _Partial as Partial
 
     dist.init_process_group("gloo")
     comm, line, grid = rlm.TorchComm(), *(init_device_mesh("cpu", s) for s in [(4,), (2, 2)])
