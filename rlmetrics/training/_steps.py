@@ -1,37 +1,93 @@
 """Check the arrays that `Episodes` is given, and bring them to the shape of the step or rollout."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from rlmetrics._base.arrays import Array, as_array, as_floats
 from rlmetrics._base.checks import describe
-from rlmetrics.training._infos import Shape, is_mask
-from rlmetrics.trees import Path, check_depth, children, leaves, name_of
+from rlmetrics.training._info_masks import is_mask, without_masks
+from rlmetrics.training._infos import Info, Shape
+from rlmetrics.trees import Path, children, leaves, name_of
 
-PLAIN: Path = ()  # The path of a reward that is not a dict of terms.
+WHOLE_REWARD: Path = ()  # The path of a reward that is not a dict of terms.
 
 _BOOL = np.dtype(np.bool_)
 
 
-def read_envs(envs: Any, num_envs: int, *, rollout: bool) -> Array:
+@dataclass(slots=True)
+class Steps:
+    """The checked arguments of one call. All arrays have one shape: (rows,) or (steps, rows)."""
+
+    rewards: dict[Path, Array]  # For each term, with 0 in place of NaN.
+    ended: Array  # Terminated or truncated.
+    truncated: Array | None
+    envs: Array | None  # The env of each row. None means that row i is env i.
+
+
+def read_steps(
+    reward: object,
+    terminated: object,
+    truncated: object,
+    envs: Array | None,
+    shape: Shape,
+    same_step: bool,
+) -> Steps:
+    """Check rewards and flags against `shape`. `envs` is checked already."""
+    ended = read_flags("terminated", terminated, shape)
+    truncated_flags = None
+    if truncated is not None:
+        # Stable-Baselines3 returns its infos where Gymnasium returns `truncated`.
+        if type(truncated) is list and truncated and isinstance(truncated[0], Mapping):
+            raise TypeError("truncated must hold bools, got a list of dicts. Pass it as infos=.")
+        truncated_flags = read_flags("truncated", truncated, shape)
+        ended = ended | truncated_flags
+    if type(reward) is np.ndarray or children(reward) is None:
+        rewards = {WHOLE_REWARD: _read_term("reward", reward, shape)}
+    else:
+        rewards = _read_terms(reward, ended, same_step)
+    return Steps(rewards, ended, truncated_flags, envs)
+
+
+def read_envs(envs: object, num_envs: int, *, allow_rollout: bool) -> Array:
+    """Check the env index of each row."""
     array = as_array("envs", envs)
     if array.size and array.dtype.kind not in "iuO":
-        hint = " For a mask, pass np.flatnonzero(mask)." if array.dtype.kind == "b" else ""
-        raise TypeError(f"envs must hold env indexes as integers, got {describe(envs)}.{hint}")
-    if array.ndim != 1 and not (rollout and array.ndim == 2):
-        allowed = "(n,) or (T, n)" if rollout else "(n,)"
-        raise ValueError(f"envs must have shape {allowed} for n rows, got {array.shape}.")
-    if len(wrong := array[(array < 0) | (array >= num_envs)]):
-        raise ValueError(f"envs must be from 0 to num_envs - 1 = {num_envs - 1}, got {wrong[0]}.")
-    ordered = np.sort(array)
-    if len(twice := ordered[..., 1:][ordered[..., 1:] == ordered[..., :-1]]):
-        raise ValueError(f"envs has env {twice[0]} twice in one step. Give each step its own rows.")
+        message = f"envs must hold env indexes as integers, got {describe(envs)}."
+        if array.dtype.kind == "b":
+            message += " For a mask, pass np.flatnonzero(mask)."
+        raise TypeError(message)
+    if allow_rollout and array.ndim not in (1, 2):
+        raise ValueError(f"envs must have shape (n,) or (T, n) for n rows, got {array.shape}.")
+    if not allow_rollout and array.ndim != 1:
+        raise ValueError(f"envs must have shape (n,) for n rows, got {array.shape}.")
+    _check_env_indexes(array, num_envs)
     return array.astype(np.intp, copy=False)
 
 
-def _read_rows(what: str, values: Any, shape: Shape) -> Array:
+def _check_env_indexes(envs: Array, num_envs: int) -> None:
+    outside = envs[(envs < 0) | (envs >= num_envs)]
+    if len(outside):
+        raise ValueError(f"envs must be from 0 to num_envs - 1 = {num_envs - 1}, got {outside[0]}.")
+    ordered = np.sort(envs)
+    twice = ordered[..., 1:][ordered[..., 1:] == ordered[..., :-1]]
+    if len(twice):
+        raise ValueError(f"envs has env {twice[0]} twice in one step. Give each step its own rows.")
+
+
+def read_flags(what: str, values: object, shape: Shape) -> Array:
+    """Return bools, or 0 and 1, as a bool array of `shape`."""
+    if type(values) is np.ndarray and values.dtype is _BOOL and values.shape == shape:
+        return values
+    array = _read_rows(what, values, shape)
+    flags = array.astype(np.bool_, copy=False)
+    if flags is not array and np.count_nonzero(flags != array):
+        raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
+    return flags
+
+
+def _read_rows(what: str, values: object, shape: Shape) -> Array:
     array = as_array(what, values)
     if array.shape == shape:
         return array
@@ -44,61 +100,35 @@ def _read_rows(what: str, values: Any, shape: Shape) -> Array:
     )
 
 
-def read_flags(what: str, values: Any, shape: Shape) -> Array:
-    if type(values) is np.ndarray and values.dtype is _BOOL and values.shape == shape:
-        return values
-    array = _read_rows(what, values, shape)
-    flags = array.astype(np.bool_, copy=False)
-    if flags is not array and np.count_nonzero(flags != array):
-        raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
-    return flags
-
-
-def read_rewards(reward: Any, ended: Array, same_step: bool) -> dict[Path, Array]:
-    """Each term's rewards, with 0 in place of NaN."""
-    if type(reward) is np.ndarray or children(reward) is None:
-        return {PLAIN: _read_term("reward", reward, ended.shape)}
-    if same_step and isinstance(reward, Mapping):
-        keys = [key for key in reward if is_mask(key, reward)]
-        masks = [_read_rows(f"reward {key!r}", reward[key], ended.shape) for key in keys]
-        if masks and (ended & ~np.any(masks, axis=0)).any():
-            raise ValueError(
-                "reward has no terms for an env that has just ended. In same-step mode Gymnasium "
-                "puts them under infos['final_info']: take them from there, or use next-step mode."
-            )
+def _read_terms(terms: object, ended: Array, same_step: bool) -> dict[Path, Array]:
+    """Terms that are taken straight from Gymnasium's infos come with masks, which are no terms."""
+    if same_step and isinstance(terms, Mapping):
+        _check_last_step_has_terms(terms, ended)
     return {
         path: _read_term(f"reward {name_of(path)!r}", values, ended.shape)
-        for path, values in leaves(_without_masks(reward, ()))
+        for path, values in leaves(without_masks(terms))
         if values is not None
     }
 
 
-def _read_term(what: str, values: Any, shape: Shape) -> Array:
+def _check_last_step_has_terms(terms: Info, ended: Array) -> None:
+    masks = [
+        _read_rows(f"reward {key!r}", values, ended.shape)
+        for key, values in terms.items()
+        if is_mask(key, terms)
+    ]
+    if masks and (ended & ~np.any(masks, axis=0)).any():
+        raise ValueError(
+            "reward has no terms for an env that has just ended. In same-step mode Gymnasium "
+            "puts them under infos['final_info']: take them from there, or use next-step mode."
+        )
+
+
+def _read_term(what: str, values: object, shape: Shape) -> Array:
     array = _read_rows(what, values, shape)
-    if array.dtype.kind == "O":
+    if array.dtype.hasobject:  # Integers beyond int64.
         return as_floats(array)
     missing = np.isnan(array)
-    return np.where(missing, 0.0, array) if np.count_nonzero(missing) else array
-
-
-def _without_masks(terms: Any, path: Path) -> Any:
-    """Terms that are taken straight from Gymnasium's infos come with masks, which are no terms."""
-    if not isinstance(terms, Mapping):
-        return terms
-    check_depth(path)
-    return {k: _without_masks(v, (*path, k)) for k, v in terms.items() if not is_mask(k, terms)}
-
-
-def check_paths(root: str, paths: Collection[Path]) -> None:
-    """Refuse leaves at `paths` that cannot all be in one record, under `root`."""
-    named: dict[str, Path] = {}
-    for path in paths:
-        for part in (path[:depth] for depth in range(1, len(path) + 1)):
-            name = name_of((root, *part))
-            if named.setdefault(name, part) != part:
-                raise ValueError(f"Two paths have the name {name!r}. Give one of them another key.")
-            if part != path and part in paths:
-                raise ValueError(
-                    f"{name!r} is a number or a string in one place but a dict in another. "
-                    "Give one of them another key."
-                )
+    if np.count_nonzero(missing):
+        return np.where(missing, 0.0, array)
+    return array

@@ -1,23 +1,31 @@
 """Turn the steps of a vector env into episodes."""
 
+from __future__ import annotations
+
+import dataclasses
+import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Values, as_array, from_numbers
+from rlmetrics._base.arrays import Array, Values, as_array
 from rlmetrics._base.checks import as_list, describe, whole_number
 from rlmetrics._reduction.patterns import compile_pattern
-from rlmetrics.intervals import split_evenly
-from rlmetrics.training._infos import FinalInfos, Info, Shape, check_infos, has_other_env_ids
-from rlmetrics.training._ongoing import NO_ENVS, Ends, Ongoing, advance, advance_rollout
-from rlmetrics.training._steps import PLAIN, check_paths, read_envs, read_flags, read_rewards
-from rlmetrics.trees import Path, Tree, name_of, nest
+from rlmetrics.training._episode_records import Record, joined_record, records_by_env
+from rlmetrics.training._final_infos import FinalInfos, read_final_infos
+from rlmetrics.training._infos import Infos, Shape, check_infos, has_other_env_ids
+from rlmetrics.training._ongoing import Ends, Ongoing, advance, drop, start
+from rlmetrics.training._steps import Steps, read_envs, read_flags, read_steps
+from rlmetrics.trees import Tree
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 _MODES = ("next_step", "same_step", "disabled")
-_GYMNASIUM_MODES = dict(zip(("NextStep", "SameStep", "Disabled"), _MODES))
+_GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
 
 _ENV_ID_WARNING = (
     "infos has an env_id that does not count up from 0. If the rows are other envs on each step, "
@@ -25,24 +33,34 @@ _ENV_ID_WARNING = (
     "i is always env i, pass envs=range(num_envs)."
 )
 
-Infos = Info | Sequence[Info] | Array
-
 
 class Episodes:
     """Sums rewards and counts steps for each env, and reports the episodes that end.
 
-    It sums the rewards that it is given: behind a wrapper that scales them, the true return is the
-    inner wrapper's `info/episode/r`. `limit` shares that many episodes evenly among the envs.
-    `ignore` has patterns, as in rules, for the info keys to leave out.
+    It sums the rewards that it is given. Behind a wrapper that scales or clips them, the true
+    return is `info/episode/r`, from a `RecordEpisodeStatistics` inside that wrapper. It takes any
+    framework's arrays, and waits for those on a device. A call that raises changes nothing.
+
+    Args:
+        num_envs: How many envs there are.
+        autoreset: When an env starts its next episode, by name or as Gymnasium's `AutoresetMode`.
+            With "next_step", Gymnasium's default, the step after an end is only a reset, and
+            belongs to no episode. With "same_step", as in Stable-Baselines3, that step starts an
+            episode, and the last info is read from `final_info` where there is one. With
+            "disabled" it starts one too, so reset an env that has ended before you step it again.
+        limit: For an evaluation, how many episodes to report in all. Each env gets an even share
+            as its quota, so that short episodes do not crowd out long ones. None means no limit.
+        ignore: Patterns, as in the rules of a `Metrics`, for the info keys to leave out.
 
     >>> episodes = Episodes(2, autoreset="same_step")
     >>> episodes.step([1.0, 0.5], terminated=[False, True])
     {1: {'return': 0.5, 'length': 1, 'truncated': False}}
-    >>> episodes.collect([1.0, 0.5], terminated=[True, True])["return"].tolist()
-    [2.0, 0.5]
+    >>> episodes.step([1.0, 0.5], terminated=[True, False])
+    {0: {'return': 2.0, 'length': 2, 'truncated': False}}
     """
 
-    _warned = False  # About an `env_id` in the infos.
+    # About an `env_id` in the infos. It is set on the class, since older pickles lack it.
+    _warned = False
 
     def __init__(
         self,
@@ -55,30 +73,40 @@ class Episodes:
         self._num_envs = whole_number("num_envs", num_envs, minimum=1)
         self._mode = _read_mode(autoreset)
         self._limit = None if limit is None else whole_number("limit", limit, minimum=0)
-        patterns = [ignore] if isinstance(ignore, str) else as_list("ignore", ignore)
-        if not all(isinstance(pattern, str) for pattern in patterns):
-            raise TypeError(f"ignore must hold strings, got {describe(ignore)}.")
-        self._ignore = [compile_pattern(pattern) for pattern in patterns]
-        self._ongoing: Ongoing
-        self.reset()
+        self._ignore = _read_patterns(ignore)
+        self._ongoing = start(self._num_envs, self._limit)
 
     @property
     def finished(self) -> bool:
-        """Whether every env has met its quota. Without a `limit`, never."""
-        return self._ongoing.quotas is not None and not self._ongoing.quotas.any()
+        """Whether every env has reported its share of `limit`. Without a limit, never.
+
+        >>> episodes = Episodes(2, autoreset="same_step", limit=2)
+        >>> list(episodes.step([1, 1], [True, False])), episodes.finished
+        ([0], False)
+        >>> list(episodes.step([1, 1], [True, True])), episodes.finished
+        ([1], True)
+        """
+        quotas = self._ongoing.quotas
+        return quotas is not None and not quotas.any()
 
     def reset(self, mask: Values | None = None) -> None:
-        """Drop the unfinished episodes of the envs in `mask`, or all and restore the quotas."""
+        """Drop unfinished episodes. Call it when you reset envs whose episodes have not ended.
+
+        Args:
+            mask: Bools of shape (num_envs,), for the envs that were reset. None starts over
+                altogether, and so also restores the quotas of `limit`.
+
+        >>> episodes = Episodes(2, autoreset="same_step")
+        >>> episodes.step([1, 1], [False, False])
+        {}
+        >>> episodes.reset([True, False])
+        >>> episodes.collect([1, 1], [True, True])["length"].tolist()
+        [1, 2]
+        """
         if mask is None:
-            limit, count = self._limit, self._num_envs
-            quotas = None if limit is None else np.array(split_evenly(limit, count))
-            self._ongoing = Ongoing({}, 0, np.zeros(count, np.int64), NO_ENVS, quotas)
-            return
-        dropped = read_flags("mask", mask, (self._num_envs,))
-        sums, steps, starts, resetting, quotas = self._ongoing
-        sums = {path: np.where(dropped, 0.0, totals) for path, totals in sums.items()}
-        starts = np.where(dropped, steps, starts)
-        self._ongoing = Ongoing(sums, steps, starts, resetting[~dropped[resetting]], quotas)
+            self._ongoing = start(self._num_envs, self._limit)
+        else:
+            self._ongoing = drop(self._ongoing, read_flags("mask", mask, (self._num_envs,)))
 
     def step(
         self,
@@ -88,12 +116,43 @@ class Episodes:
         infos: Infos | None = None,
         *,
         envs: Values | None = None,
-    ) -> dict[int, dict[str, Any]]:
-        """Take one step, and return `{env index: record}` for the episodes that end.
+    ) -> dict[int, Record]:
+        """Take one step of the envs, and return a record for each episode that ends.
 
-        Each argument has a row for every env, or else for each env index in `envs`.
+        There are n rows: one for each env, or else for each index in `envs`.
+
+        Args:
+            reward: Rewards of shape (n,) or (n, 1), or a nested dict of such terms. NaN is skipped.
+                Terms may come straight from Gymnasium's infos, with their `_key` masks.
+            terminated: Bools, or 0 and 1, of shape (n,) or (n, 1). For Stable-Baselines3, `dones`.
+            truncated: The same, for episodes that were cut short. Without it, they are read from
+                `TimeLimit.truncated` in `infos`.
+            infos: A list of n dicts, or a dict of arrays whose first axis is n. There, a `_key`
+                mask of any framework's bools says which envs gave `key`, and an entry without that
+                axis describes the whole batch, and goes to each episode.
+            envs: The env index of each row, of shape (n,). Other envs' episodes stay as they are.
+                Without it, an integer `env_id` in `infos` that does not count up from 0 warns once.
+
+        Returns:
+            `{env index: record}`. A record is a dict for `Metrics.add` or a sink, with these keys:
+
+            - `return`, `length`, `truncated`: the sum of the rewards, the steps and the last flag.
+            - `terms`, if `reward` is a dict: the sum of each term. `return` is their total.
+            - `info`, with `infos`: the last step's numbers, bools and strings, nested as given. An
+              array of one element is a number. Other objects, even dataclasses, are left out.
+
+        >>> episodes = Episodes(2, autoreset="same_step")
+        >>> reward = {"goal": [0, 5], "fuel": [-1, -2]}
+        >>> ended = episodes.step(reward, [False, True], infos=[{}, {"won": True}])
+        >>> ended[1]["return"], ended[1]["terms"], ended[1]["info"]
+        (3.0, {'goal': 5.0, 'fuel': -2.0}, {'won': True})
         """
-        return self._take(reward, terminated, truncated, infos, envs, False)
+        shape: Shape = (self._num_envs,)
+        if envs is not None:
+            envs = read_envs(envs, self._num_envs, allow_rollout=False)
+            shape = envs.shape
+        steps = read_steps(reward, terminated, truncated, envs, shape, self._mode == "same_step")
+        return self._advance(steps, infos, records_by_env)
 
     def collect(
         self,
@@ -103,128 +162,102 @@ class Episodes:
         infos: Infos | None = None,
         *,
         envs: Values | None = None,
-    ) -> dict[str, Any]:
-        """As `step`, but return one record of arrays for all episodes that end, or `{}` for none.
+    ) -> Record:
+        """Take one step or a whole rollout, and return one record for all episodes that end.
 
-        With n rows, the shape (n,) is one step and (T, n) is a rollout of T steps.
+        With many envs it is far faster than `step`, and the two can be mixed. For one step, the
+        arguments are those of `step`. These are their shapes for a rollout of T steps with n rows.
+
+        Args:
+            reward: Rewards of shape (T, n) or (T, n, 1), or a nested dict of such terms.
+            terminated: Bools, or 0 and 1, of shape (T, n) or (T, n, 1).
+            truncated: The same, for episodes that were cut short.
+            infos: A dict of arrays whose first axes are (T, n). An entry of shape (T,) describes
+                the whole batch.
+            envs: The env index of each row, of shape (n,) or (T, n).
+
+        Returns:
+            `{}` if no episode ends. Otherwise a record like those of `step`, with an array in place
+            of each number, in order of ending and then of env. An array in `info` is shorter where
+            some episodes lack that key, and a string is the last one. Adding the record to a
+            `Metrics`, with no weight, gives what adding each record of `step` would.
+
+        >>> episodes = Episodes(2, autoreset="same_step")
+        >>> rewards = [[1, 5], [1, 5], [1, 5]]  # 3 steps of 2 envs.
+        >>> episodes.collect(rewards, [[0, 1], [0, 0], [1, 1]])["return"].tolist()
+        [5.0, 3.0, 10.0]
         """
-        return self._take(reward, terminated, truncated, infos, envs, True)
-
-    def _take(
-        self, reward: Any, terminated: Any, truncated: Any, infos: Any, envs: Any, joined: bool
-    ) -> dict[Any, Any]:
         shape: Shape = (self._num_envs,)
         if envs is not None:
-            envs = read_envs(envs, self._num_envs, rollout=joined)
+            envs = read_envs(envs, self._num_envs, allow_rollout=True)
             shape = envs.shape
-        if joined and (terminated := as_array("terminated", terminated)).shape[1:2] == shape:
+        terminated = as_array("terminated", terminated)
+        if terminated.shape[1:2] == shape:  # A rollout, with the same envs on each step.
             shape = terminated.shape[:2]
-            envs = None if envs is None else np.broadcast_to(envs, shape)
-        ended = read_flags("terminated", terminated, shape)
-        if truncated is not None:
-            if type(truncated) is list and truncated and isinstance(truncated[0], Mapping):
-                raise TypeError(
-                    "truncated must hold bools, got a list of dicts. Pass it as infos=."
-                )
-            truncated = read_flags("truncated", truncated, shape)
-            ended = ended | truncated
-        ongoing, same_step = self._ongoing, self._mode == "same_step"
-        rewards = read_rewards(reward, ended, same_step)
-        if not rewards.keys() <= ongoing.sums.keys():
-            ongoing = self._with_terms(rewards)
+            if envs is not None:
+                envs = np.broadcast_to(envs, shape)
+        steps = read_steps(reward, terminated, truncated, envs, shape, self._mode == "same_step")
+        return self._advance(steps, infos, joined_record)
+
+    def _advance(
+        self,
+        steps: Steps,
+        infos: Infos | None,
+        report: Callable[[Ends, Array | None, FinalInfos | None], dict[K, V]],
+    ) -> dict[K, V]:
+        """Take `steps`, and return what `report` makes of the episodes that end."""
+        ongoing, ends = advance(self._ongoing, steps, self._mode == "next_step")
+        final_infos = None
         if infos is not None:
-            check_infos(infos, shape)
-            if envs is None and not self._warned and has_other_env_ids(infos, shape):
-                warnings.warn(_ENV_ID_WARNING, stacklevel=3)
-                self._warned = True
-        result: dict[Any, Any] = {}
-        move = advance if len(shape) == 1 else advance_rollout
-        with np.errstate(all="ignore"):
-            ongoing, ends = move(ongoing, rewards, ended, envs, self._mode == "next_step")
-            if ends:
-                finals = None
-                if infos is not None:
-                    finals = FinalInfos(infos, ends.places, shape, self._ignore, same_step)
-                build = _joined_record if joined else _records
-                result = build(ongoing, ends, _columns(ongoing, ends, truncated, finals), finals)
+            final_infos = self._read_infos(infos, steps, ends)
+        result: dict[K, V] = {}
+        if ends is not None:
+            result = report(ends, steps.truncated, final_infos)
         self._ongoing = ongoing  # Only now, since the infos may have been bad.
         return result
 
-    def _with_terms(self, paths: Iterable[Path]) -> Ongoing:
-        sums = self._ongoing.sums
-        sums = sums | {path: np.zeros(self._num_envs) for path in paths if path not in sums}
-        if PLAIN in sums and len(sums) > 1:
-            raise ValueError("reward must be a dict of terms on every step, or on none.")
-        check_paths("terms", sums)
-        return self._ongoing._replace(sums=sums)
+    def _read_infos(self, infos: Infos, steps: Steps, ends: Ends | None) -> FinalInfos | None:
+        """Check the infos of every step, but read them only where an episode ends."""
+        shape = steps.ended.shape
+        check_infos(infos, shape)
+        if steps.envs is None and not self._warned and has_other_env_ids(infos, shape):
+            warnings.warn(_ENV_ID_WARNING, stacklevel=4)
+            self._warned = True
+        if ends is None:
+            return None
+        same_step = self._mode == "same_step"
+        return read_final_infos(infos, shape, ends.positions, self._ignore, same_step)
 
     # A pickle has the fields of `Ongoing` as attributes, and so names no private module.
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self).copy()
-        fields = state.pop("_ongoing")._asdict()
-        return {f"_{name}": value for name, value in fields.items()} | state
+        del state["_ongoing"]
+        for field in dataclasses.fields(Ongoing):
+            state[f"_{field.name}"] = getattr(self._ongoing, field.name)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._ongoing = Ongoing(*(vars(self).pop(f"_{name}") for name in Ongoing._fields))
-
-
-def _columns(
-    ongoing: Ongoing, ends: Ends, truncated: Array | None, finals: FinalInfos | None
-) -> dict[str, Array]:
-    if truncated is not None:
-        flags = truncated.take(ends.places)
-    else:
-        flags = np.zeros(len(ends.places), np.bool_)
-        if finals and finals.timed_out:
-            flags[[episode for episode, flag in finals.timed_out.items() if flag]] = True
-    returns = ends.sums[0] if PLAIN in ongoing.sums else sum(ends.sums, np.zeros(len(flags)))
-    return {"return": returns, "length": ends.lengths, "truncated": flags}
-
-
-def _records(
-    ongoing: Ongoing, ends: Ends, columns: dict[str, Array], finals: FinalInfos | None
-) -> dict[int, dict[str, Any]]:
-    rows = zip(*[column.tolist() for column in columns.values()])
-    records = [{"return": total, "length": n, "truncated": flag} for total, n, flag in rows]
-    if finals:
-        for i, record in enumerate(records):
-            record["info"] = nest([(path, of[i]) for path, of in finals.values.items() if i in of])
-    if PLAIN not in ongoing.sums:
-        terms = list(zip(*[column.tolist() for column in ends.sums])) or [()] * len(records)
-        for record, sums in zip(records, terms):
-            record["terms"] = nest(zip(ongoing.sums, sums))
-    return dict(zip(ends.envs.tolist(), records))
-
-
-def _joined_record(
-    ongoing: Ongoing, ends: Ends, columns: dict[str, Any], finals: FinalInfos | None
-) -> dict[str, Any]:
-    if finals:
-        check_paths("info", finals.values)
-        columns["info"] = nest((path, _join(path, of)) for path, of in finals.values.items())
-    if PLAIN not in ongoing.sums:
-        columns["terms"] = nest(zip(ongoing.sums, ends.sums))
-    return columns
-
-
-def _join(path: Path, by_episode: dict[int, Any]) -> Any:
-    """Numbers as an array, or the last of strings."""
-    values = [by_episode[episode] for episode in sorted(by_episode)]
-    kinds = set(map(type, values))
-    if str in kinds and len(kinds) > 1:
-        raise ValueError(
-            f"{name_of(('info', *path))!r} is a string in one episode but a number in another. "
-            "Give one of them another key, or list it in ignore."
-        )
-    return values[-1] if str in kinds else from_numbers(values)
+        attributes = state.copy()
+        values = [attributes.pop(f"_{field.name}") for field in dataclasses.fields(Ongoing)]
+        vars(self).update(attributes)
+        self._ongoing = Ongoing(*values)
 
 
 def _read_mode(autoreset: object) -> str:
     name = getattr(autoreset, "value", autoreset)
-    if isinstance(name, str) and (name in _MODES or name in _GYMNASIUM_MODES):
-        return _GYMNASIUM_MODES.get(name, name)
-    error = ValueError if isinstance(name, str) else TypeError
-    raise error(
-        f"autoreset must be one of {_MODES} or an AutoresetMode, got {describe(autoreset)}."
-    )
+    message = f"autoreset must be one of {_MODES} or an AutoresetMode, got {describe(autoreset)}."
+    if not isinstance(name, str):
+        raise TypeError(message)
+    mode = _GYMNASIUM_MODES.get(name, name)
+    if mode not in _MODES:
+        raise ValueError(message)
+    return mode
+
+
+def _read_patterns(ignore: Iterable[str]) -> list[re.Pattern[str]]:
+    if isinstance(ignore, str):
+        return [compile_pattern(ignore)]
+    patterns = as_list("ignore", ignore)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"ignore must hold strings, got {describe(ignore)}.")
+    return [compile_pattern(pattern) for pattern in patterns]

@@ -214,6 +214,92 @@ def test_a_rollout_of_another_librarys_arrays(module, convert):
     }
 
 
+class Scorer(gym.Env):
+    """Episodes last two steps. With a `score`, each has a term of 1, and the last the score."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, score):
+        self.score = score
+
+    def reset(self, **options):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        info = {"terms": {"alive": 0.0}}
+        if self.score:
+            info["terms"] |= {"goal": 1.0}
+        if self.score and self.time == 2:
+            info |= {"score": self.score, "deep": {"score": self.score}}
+        return np.zeros(1, np.float32), 0.0, self.time == 2, False, info
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax.numpy"])
+def test_masks_behind_gymnasiums_array_wrappers(framework):
+    need("array_api_compat")
+    module = need(framework)
+    envs = gym.vector.SyncVectorEnv([lambda: Scorer(40.0), lambda: Scorer(None)])
+    if framework == "torch":
+        envs = gym.wrappers.vector.NumpyToTorch(envs)
+    else:
+        envs = gym.wrappers.vector.ArrayConversion(envs, np, module)
+    stepping, collecting = (rlm.Episodes(2, autoreset="next_step", ignore="terms") for _ in "ab")
+    envs.reset()
+    for _ in range(2):
+        _, _, terminated, truncated, infos = envs.step(module.asarray([0, 0]))
+        records = stepping.step(infos["terms"], terminated, truncated, infos)
+        joined = collecting.collect(infos["terms"], terminated, truncated, infos)
+    assert isinstance(infos["_score"], type(module.asarray([True])))
+    assert [r["info"] for r in records.values()] == [{"score": 40, "deep": {"score": 40}}, {}]
+    assert lists(joined) == {
+        **{"return": [2, 0], "length": [2, 2], "truncated": [False, False]},
+        **{"info/score": [40], "info/deep/score": [40]},
+        **{"terms/alive": [0, 0], "terms/goal": [2, 0]},
+    }
+
+
+@pytest.fixture(params=["numpy", "torch", "jax.numpy"])
+def array(request):
+    return need(request.param).asarray
+
+
+def test_any_frameworks_bools_mask_the_final_infos_of_a_rollout(array):
+    final = {3: array([[0, 0], [40, 0]]), "_3": array([[False, False], [True, False]])}
+    infos = {"final_info": final, "_final_info": array([[False, False], [True, True]])}
+    infos |= {"lives": array([[7, 1], [1, 1]]), "_lives": array([[True, True], [True, True]])}
+    ended = [[1, 0], [1, 1]]
+    record = rlm.Episodes(2, autoreset="same_step").collect(np.ones((2, 2)), ended, infos=infos)
+    assert lists(record["info"]) == {"3": [40], "lives": [7]}
+
+
+def test_any_frameworks_bools_mask_reward_terms_and_env_ids(array):
+    terms = {"goal": array([2.0, 0.0]), "_goal": array([True, False])}
+    infos = {"env_id": array([0, 0]), "_env_id": array([True, False])}
+    episodes = rlm.Episodes(2, autoreset="same_step")
+    assert episodes.step(terms, [1, 0], infos=infos)[0]["terms"] == {"goal": 2}
+    with pytest.raises(ValueError, match="final_info"):
+        episodes.step(terms, [0, 1])
+    with pytest.warns(UserWarning, match="env_id"):
+        episodes.step(terms, [0, 0], infos={**infos, "_env_id": array([True, True])})
+
+
+def test_only_bools_beside_their_key_are_a_mask(array):
+    infos = {"a": array([1, 2]), "_a": array([1, 0]), "_alone": array([True, False])}
+    record = rlm.Episodes(2, autoreset="same_step").collect([0, 0], [1, 1], infos=infos)
+    assert lists(record["info"]) == {"a": [1, 2], "_a": [1, 0], "_alone": [True, False]}
+
+
+def test_the_masks_of_a_tensordict():
+    torch = need("torch")
+    infos = {"a": torch.tensor([40, 0]), "_a": torch.tensor([True, False])}
+    infos = need("tensordict").TensorDict({**infos, "_alone": infos["_a"]}, [2])
+    record = rlm.Episodes(2, autoreset="same_step").collect([0, 0], [1, 1], infos=infos)
+    assert lists(record["info"]) == {"a": [40], "_alone": [True, False]}
+
+
 def test_a_last_axis_of_one_is_read():
     infos = [{}, {"episode": {"r": np.array([7.0], np.float32), "l": np.array([1], np.int32)}}]
     records = rlm.Episodes(2, autoreset="same_step").step(

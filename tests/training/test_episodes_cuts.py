@@ -170,3 +170,22 @@ def test_any_cut_gives_the_same_episodes(mode, num_envs, terms, infos, limit, se
     results = rlm.flatten_tree(as_they_come.reduce()), one_by_one.reduce()
     assert exactly(results[0]) == exactly(results[1])
     assert episodes.finished == (len(wanted) == limit)
+
+
+@given(
+    shape=st.sampled_from([(1,), (3,), (1, 1), (3, 3), (4, 2)]),
+    last_axes=st.sampled_from([(), (1,), (1, 1), (5,)]),
+    dtype=st.sampled_from(["f4", "f8", "i2", "u8", "?"]),
+    seed=st.integers(0, 2**32),
+)
+def test_an_info_array_read_at_once_equals_one_read_by_element(shape, last_axes, dtype, seed):
+    random = np.random.default_rng(seed)
+    values = (9 * random.random(shape + last_axes) - 1).clip(0).astype(dtype)
+    ended, mask = random.random((2, *shape)) < 0.7
+
+    def read(array):
+        episodes = rlm.Episodes(shape[-1], autoreset="same_step")
+        record = episodes.collect(np.ones(shape), ended, infos={"x": array, "_x": mask})
+        return exactly({key: column.tolist() for key, column in record.get("info", {}).items()})
+
+    assert read(values) == read(values.astype(object))
