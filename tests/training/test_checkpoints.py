@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pathlib
 from unittest import mock
@@ -114,6 +115,73 @@ def test_going_back_warns_once_and_rewind_ends_the_abandoned_run(tmp_path, write
     assert sorted(os.listdir(tmp_path)) == [f"model-00000000000{end}" for end in ends]
     checkpoints.rewind(-1)
     assert checkpoints.latest() is None
+
+
+@contextlib.contextmanager
+def refusing(function, name):
+    """As on Windows, `os.<function>` fails on a path in which something called `name` is open."""
+    real = getattr(os, function)
+
+    def refuse(path, *arguments, **options):
+        path = pathlib.Path(path)
+        if path.name == name or (function == "replace" and (path / name).exists()):
+            raise PermissionError(13, "The file is being used by another process", str(path))
+        return real(path, *arguments, **options)
+
+    with mock.patch.object(os, function, refuse):
+        yield
+
+
+@pytest.mark.parametrize("writer", [write, write_folder])
+def test_a_checkpoint_that_cannot_be_renamed_is_pruned_by_a_later_save(tmp_path, writer):
+    checkpoints = rlm.Checkpoints(tmp_path, writer)
+    with refusing("replace", checkpoints.save(1).name):
+        assert checkpoints.save(2) == checkpoints.latest()
+        assert checkpoints.save(3) == checkpoints.latest()
+    assert steps(tmp_path) == [1, 3]
+    assert [checkpoints.save(4)] == list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("next_step", [1, 2])
+def test_a_file_that_cannot_be_deleted_is_cleared_by_a_later_save(tmp_path, next_step):
+    checkpoints = rlm.Checkpoints(tmp_path, write_folder)
+    checkpoints.save(1)
+    with refusing("unlink", "0"):
+        for _ in range(2):
+            assert checkpoints.save(next_step) == checkpoints.latest()
+    assert steps(tmp_path) == [next_step]
+    assert len(os.listdir(tmp_path)) > 1
+    assert [checkpoints.save(3)] == list(tmp_path.iterdir())
+
+
+def test_a_run_may_keep_open_the_checkpoint_that_a_kill_left_hidden(tmp_path):
+    checkpoints = rlm.Checkpoints(tmp_path, write_folder)
+    name = checkpoints.save(1).name
+    (tmp_path / ".model.replaced").mkdir()
+    hidden = (tmp_path / name).rename(tmp_path / ".model.replaced" / name)
+    assert checkpoints.latest() == hidden
+    with refusing("replace", name):
+        for _ in range(2):
+            assert checkpoints.save(2) == checkpoints.latest()
+    assert (hidden / "shards/0").read_text() == "weights"
+    assert [checkpoints.save(3)] == list(tmp_path.iterdir())
+
+
+def test_a_save_that_cannot_replace_its_own_step_raises_and_keeps_the_old_one(tmp_path):
+    old = rlm.Checkpoints(tmp_path, write).save(1)
+    with refusing("replace", old.name), pytest.raises(PermissionError):
+        rlm.Checkpoints(tmp_path, lambda path: path.write_text("newer")).save(1)
+    assert (list(tmp_path.iterdir()), old.read_text()) == ([old], "weights")
+
+
+@pytest.mark.parametrize(("writer", "inside"), [(write, ""), (write_folder, "shards/0")])
+def test_saving_while_an_old_checkpoint_is_open(tmp_path, writer, inside):
+    """Only Windows keeps an open file from being renamed or deleted."""
+    checkpoints = rlm.Checkpoints(tmp_path, writer)
+    with open(checkpoints.save(1) / inside) as old:
+        assert checkpoints.save(2) == checkpoints.latest()
+        assert old.read() == "weights"
+    assert [checkpoints.save(3)] == list(tmp_path.iterdir())
 
 
 def test_rewind_makes_no_folder(tmp_path):
