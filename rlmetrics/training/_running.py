@@ -1,4 +1,4 @@
-"""The Normalizer's fast path, for the update and the call that are made on every env step.
+"""The Normalizer's fast paths, for the update and the call that are made on every env step.
 
 These functions keep no state, so no result depends on when the moments were read or saved. Where
 they return None, the plain methods of `Moments` must do the work. The caller silences numpy.
@@ -6,85 +6,162 @@ they return None, the plain methods of `Moments` must do the work. The caller si
 
 import functools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from rlmetrics._base.arrays import BLOCK, Array
+from rlmetrics._base.summary import Summary
 from rlmetrics.moments import Moments
 
 # Up to this many values, numpy's cost for each call outweighs its cost for each value.
 _SMALL = 2048
+# A larger batch is not copied whole: the plain path scans it in blocks.
+_LARGEST = 8 * BLOCK
+
+_FLOAT64 = np.dtype(np.float64)
 
 
-@functools.lru_cache(maxsize=16)
-def _constants(size: int) -> tuple[Array, Array, Array]:
-    """numpy takes a 0-d array twice as fast as a Python number."""
-    return np.array(size), np.array(float(size)), np.ones(min(size, _SMALL))
+@dataclass(slots=True)
+class Operands:
+    """The arrays of `np.clip((x - shift) / scale, low, high)`. The bounds may be 0-d."""
+
+    shift: Array
+    scale: Array
+    low: Array
+    high: Array
 
 
-def extended(moments: Moments, rows: Array) -> Moments | None:
-    """`moments.merge(Moments.of(rows, axis=0))`, if all is finite."""
-    (count, weight, centre, offset, squares, low, high), seen, shape = moments._parts()
-    size, values = len(rows), rows.size
-    # Sums about the old mean lose at most one bit, as long as the old rows outnumber the new.
-    if not shape or size > seen or not 0 < values <= 8 * BLOCK or rows.dtype.hasobject:
+def extended(moments: Moments, batch: Array) -> Moments | None:
+    """`moments.merge(Moments.of(batch, axis=0))`, if all is finite."""
+    size = len(batch)
+    if not moments._shape or not 0 < batch.size <= _LARGEST or batch.dtype.hasobject:
         return None
-    more_count, more_weight, ones = _constants(size)
-    if len(shape) > 1:
-        rows = rows.reshape(size, -1)
+    # Sums about the old centre lose at most one bit, as long as the old rows outnumber the new.
+    if size > moments._seen:
+        return None
+    merged = _with_rows(moments._summary, _copy_as_rows(batch))
+    # One product finds any NaN or infinity. `low` is NaN for a feature with no value yet.
+    if not math.isfinite(merged.squares.dot(merged.low)):
+        return None
+    seen = moments._seen + size
+    # Until the rows double again, the mean stays within about a deviation of the new centre.
+    if seen.bit_length() > moments._seen.bit_length():
+        merged = _recentred(merged)
+    return Moments._from_parts(merged, seen, moments._shape)
+
+
+def _copy_as_rows(batch: Array) -> Array:
+    """A float64 copy of shape (rows, features)."""
+    if batch.ndim > 2:
+        batch = batch.reshape(len(batch), -1)
     # numpy is only fast along the axis that is contiguous, so make that the longer one.
-    rows = rows.astype(np.float64, "C" if values <= _SMALL or size < len(count) else "F")
-    if size <= 16 and len(count) <= 32:  # Here one sort costs less than two reductions.
-        rows.sort(0)
-        least, most = rows[0], rows[-1]
-    else:
-        least, most = np.minimum.reduce(rows), np.maximum.reduce(rows)
-    low, high = np.minimum(low, least), np.maximum(high, most)
-    rows -= centre
-    if values <= _SMALL:
-        total, more = ones.dot(rows), ones.dot(rows * rows)
-    else:
-        total, more = np.add.reduce(rows), np.einsum("ij,ij->j", rows, rows)
-    old_total, weight = weight * offset, weight + more_weight
+    if batch.size <= _SMALL or len(batch) < batch.shape[1]:
+        return batch.astype(_FLOAT64, "C")
+    return batch.astype(_FLOAT64, "F")
+
+
+def _with_rows(old: Summary, rows: Array) -> Summary:
+    """The summary of `old` and `rows` together, about the old centre. It overwrites `rows`."""
+    new_size, new_weight = _as_int_and_float(len(rows))
+    size = old.size + new_size
+    weight = old.weight + new_weight
+    low, high = _extrema(old, rows)
+    rows -= old.centre
+    total, new_squares = _sums(rows)
+    old_total = old.weight * old.offset
     total += old_total
-    moved = total / weight
-    squares = squares + (more + old_total * offset - total * moved)
-    if not math.isfinite(squares.dot(low)):  # `low` is NaN for a feature with no value yet.
-        return None
-    if (seen + size).bit_length() > seen.bit_length():
-        # Until the rows double again, the mean stays within about a deviation of this centre.
-        mean = centre + moved
-        centre, moved = mean, moved - (mean - centre)
-    fields = count + more_count, weight, centre, moved, squares, low, high
-    return Moments._from_parts(fields, seen + size, shape)
+    offset = total / weight
+    squares = old.squares + (new_squares + old_total * old.offset - total * offset)
+    return Summary(size, weight, old.centre, offset, squares, low, high)
+
+
+def _extrema(old: Summary, rows: Array) -> tuple[Array, Array]:
+    """Each feature's least and greatest value in `old` and `rows`. It may sort the columns."""
+    size, features = rows.shape
+    if size <= 16 and features <= 32:  # Here one sort costs less than two reductions.
+        rows.sort(0)
+        low = rows[0]
+        high = rows[-1]
+    else:
+        low = np.minimum.reduce(rows)
+        high = np.maximum.reduce(rows)
+    return np.minimum(old.low, low), np.maximum(old.high, high)
+
+
+def _sums(rows: Array) -> tuple[Array, Array]:
+    """The sum and the sum of squares of each column."""
+    if rows.size <= _SMALL:
+        ones = _ones(len(rows))
+        return ones.dot(rows), ones.dot(rows * rows)
+    return np.add.reduce(rows), np.einsum("ij,ij->j", rows, rows)
+
+
+def _recentred(old: Summary) -> Summary:
+    """The same summary, with its centre moved to its mean."""
+    centre = old.centre + old.offset
+    return old._replace(centre=centre, offset=old.offset - (centre - old.centre))
 
 
 def mean_and_std(first: Moments, second: Moments) -> tuple[Array, Array] | None:
     """The mean and deviation of `first.merge(second)`, if one has two values of each feature."""
-    (heavy, seen, shape), (light, light_seen, _) = first._parts(), second._parts()
-    if light_seen > seen:
-        heavy, light, light_seen = light, heavy, seen
-    _, weight, centre, offset, squares, _, _ = heavy
-    if not shape or not len(weight) or weight[weight.argmin()] < 2:
+    if second._seen > first._seen:
+        return mean_and_std(second, first)
+    shape = first._shape
+    heavy = first._summary
+    weight = heavy.weight
+    # `argmin` is several times faster than `min` on a short array.
+    if not shape or not len(weight) or weight.item(weight.argmin()) < 2:
         return None
-    if light_seen:
-        _, more_weight, other_centre, other_offset, more, _, _ = light
-        gap, total = (other_centre - centre) + (other_offset - offset), weight + more_weight
-        move = gap * (more_weight / total)
-        offset, squares, weight = offset + move, squares + more + move * gap * weight, total
-    mean, std = centre + offset, np.sqrt(squares / weight)
-    return (mean, std) if len(shape) == 1 else (mean.reshape(shape), std.reshape(shape))
+    offset = heavy.offset
+    squares = heavy.squares
+    if second._seen:
+        # This is `summary.pool` without its move of the centre, which only a later merge needs.
+        light = second._summary
+        weight = heavy.weight + light.weight
+        gap = (light.centre - heavy.centre) + (light.offset - heavy.offset)
+        move = gap * (light.weight / weight)
+        offset = heavy.offset + move
+        squares = heavy.squares + light.squares + move * gap * heavy.weight
+    mean = heavy.centre + offset
+    std = np.sqrt(squares / weight)
+    if len(shape) == 1:
+        return mean, std
+    return mean.reshape(shape), std.reshape(shape)
 
 
-def scaled(array: Array, shift: Array, scale: Array, low: Array, high: Array) -> Array:
+def scaled(array: Array, operands: Operands) -> Array:
     """`np.clip((array - shift) / scale, low, high)` in float64, to the bit."""
-    values = rows = array.astype(np.float64, "C")
-    if values.size > _SMALL and shift.size <= 64 and not high.ndim:
+    shift = operands.shift
+    scale = operands.scale
+    result = array.astype(_FLOAT64, "C")
+    rows = result
+    if result.size > _SMALL and shift.size <= 64 and operands.high.ndim == 0:
         # Short rows are slow to broadcast over, so lay several of them end to end.
-        times = math.gcd(values.size // shift.size, 64)
-        rows = values.reshape(-1, times * shift.size)
-        shift, scale = np.tile(shift.ravel(), times), np.tile(scale.ravel(), times)
+        times = math.gcd(result.size // shift.size, 64)
+        rows = result.reshape(-1, times * shift.size)
+        shift = np.tile(shift.ravel(), times)
+        scale = np.tile(scale.ravel(), times)
     rows -= shift
     rows /= scale
-    rows.clip(low, high, rows)
-    return values
+    rows.clip(operands.low, operands.high, rows)
+    return result
+
+
+# numpy takes a 0-d array twice as fast as a Python number. Never write to these cached arrays.
+
+
+@functools.lru_cache(maxsize=64)
+def as_arrays(*numbers: float) -> list[Array]:
+    """Each float as a 0-d array."""
+    return [np.array(number) for number in numbers]
+
+
+@functools.lru_cache(maxsize=16)
+def _as_int_and_float(size: int) -> tuple[Array, Array]:
+    return np.array(size), np.array(float(size))
+
+
+@functools.lru_cache(maxsize=16)
+def _ones(size: int) -> Array:
+    return np.ones(size)

@@ -1,4 +1,8 @@
+import copy
+import multiprocessing
+import os
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -105,6 +109,129 @@ def test_actors_count_everything_once():
         driver.merge(rlm.Normalizer(2).drain())
     with pytest.raises(TypeError, match="Moments"):
         workers[0].adopt(driver)
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def play(worker):
+    """Take in one observation, and return what `drain` gives and what it warns of."""
+    worker.update(9)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return worker.drain(), [str(warning.message) for warning in caught]
+
+
+def play_in_a_fork(driver):
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send(play(driver)), daemon=True)
+    child.start()
+    assert receiver.poll(60)
+    result = receiver.recv()
+    child.join(60)
+    return result
+
+
+each_kind_of_copy = pytest.mark.parametrize(
+    "play_in_a_copy",
+    [
+        pytest.param(lambda driver: play(pickled(driver)), id="pickle"),
+        pytest.param(lambda driver: play(copy.deepcopy(driver)), id="deep copy"),
+        pytest.param(lambda driver: play(copy.copy(driver)), id="copy"),
+        pytest.param(
+            play_in_a_fork,
+            id="fork",
+            marks=[
+                pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows cannot fork"),
+                pytest.mark.filterwarnings("ignore:.*fork"),
+            ],
+        ),
+    ],
+)
+
+
+@each_kind_of_copy
+@pytest.mark.parametrize("driver_was_unpickled", [False, True])
+def test_a_copy_warns_when_it_drains_inherited_values_with_its_own(
+    play_in_a_copy, driver_was_unpickled
+):
+    driver = rlm.Normalizer(())
+    if driver_was_unpickled:
+        driver = pickled(driver)
+    driver.update([1, 2])
+    drained, (message,) = play_in_a_copy(driver)
+    assert drained.count == 3
+    assert "Call drain() or sync() on the original before you copy it" in message
+    assert play(driver)[1] == []
+
+
+@each_kind_of_copy
+def test_copies_of_a_drained_driver_count_everything_once(play_in_a_copy):
+    driver = rlm.Normalizer(())
+    driver.update([1, 2])
+    for _ in range(3):
+        driver.drain()
+        drained, messages = zip(*[play_in_a_copy(driver) for _ in range(4)])
+        driver.merge(*drained)
+        assert not any(messages)
+    assert driver.moments.count == 2 + 3 * 4
+
+
+@pytest.mark.parametrize(
+    "clear",
+    [
+        rlm.Normalizer.drain,
+        rlm.Normalizer.sync,
+        lambda worker: worker.load_state_dict(worker.state_dict()),
+    ],
+)
+def test_a_copy_that_has_dealt_with_its_inherited_values_does_not_warn(clear):
+    driver = rlm.Normalizer(())
+    driver.update(1)
+    worker = pickled(driver)
+    clear(worker)
+    worker.update([1, 2])
+    assert play(worker)[1] == []
+
+
+def test_workers_that_travel_and_adopt_do_not_warn():
+    driver, worker = rlm.Normalizer(()), rlm.Normalizer(())
+    driver.update([1, 2])
+    for _ in range(3):
+        worker = pickled(worker)
+        worker.adopt(pickled(driver.moments))
+        worker.update(5)
+        worker = pickled(worker)
+        driver.merge(worker.drain())
+    assert driver.moments.count == 5
+
+
+@pytest.mark.parametrize(
+    "add",
+    [lambda worker: worker.update({"a": 9}), lambda worker: worker.merge({"a": rlm.Moments.of(9)})],
+)
+def test_a_copy_that_is_sent_back_warns_at_the_driver_once(add):
+    driver = rlm.Normalizer({"a": ()})
+    driver.update({"a": [1, 2]})
+    worker = pickled(driver)
+    worker.adopt(driver.moments)
+    add(worker)
+    returned = pickled(worker)
+    with pytest.warns(UserWarning, match="discard the result") as caught:
+        returned.drain()
+    assert [warning.filename for warning in caught] == [__file__]
+    returned.update({"a": [1, 2, 3]})
+    assert returned.drain()["a"].count == 3
+
+
+def test_a_pickle_leaves_out_what_a_call_has_cached():
+    normalizer = rlm.Normalizer(2)
+    normalizer.update([[1, 10], [3, 30]])
+    before = pickle.dumps(normalizer)
+    assert normalizer([3, 10]).tolist() == [1, -1]
+    assert pickle.dumps(normalizer) == before
 
 
 def test_state():
