@@ -40,6 +40,7 @@ __all__ = [
     "Quantiles",
     "Rate",
     "Reducer",
+    "Scaling",
     "Sink",
     "Stats",
     "Sum",
@@ -93,7 +94,7 @@ _EXPORTS = {
     "training.checkpoints": ["Checkpoints"],
     "training.episodes": ["Episodes"],
     "training.logger": ["Logger"],
-    "training.normalizer": ["Normalizer"],
+    "training.normalizer": ["Normalizer", "Scaling"],
     "trees": ["flatten_tree"],
 }
 
@@ -135,7 +136,7 @@ if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a miss
     from rlmetrics.training.checkpoints import Checkpoints
     from rlmetrics.training.episodes import Episodes
     from rlmetrics.training.logger import Logger
-    from rlmetrics.training.normalizer import Normalizer
+    from rlmetrics.training.normalizer import Normalizer, Scaling
     from rlmetrics.trees import flatten_tree
 else:
     __getattr__, __dir__ = load_on_first_use(__name__, _EXPORTS)

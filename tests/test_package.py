@@ -25,7 +25,8 @@ SOURCES = sorted((ROOT / "rlmetrics").rglob("*.py"))
 PUBLIC = """
     CSV Checkpoints Communicator Concat Console DEFAULT_POLICY_ID Ema Episodes Every EverySeconds
     JSONL JaxComm LEARNER_INFO LEARNER_STATS_KEY Last LearnerInfoBuilder Lifetime LocalComm Logger
-    Max Mean Metrics Min Moments Normalizer Partial Quantiles Rate Reducer Stats Sum TensorBoard
+    Max Mean Metrics Min Moments Normalizer Partial Quantiles Rate Reducer Scaling Stats Sum
+    TensorBoard
     ThreadComm TorchComm Window all_tower_reduce allgather_flat contains_multiple count_multiples
     flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
     check_communicator check_reducer metric_trees run_ranks shards __version__ Sink
@@ -73,6 +74,7 @@ def test_the_public_names_are_the_promised_ones_and_all_are_documented():
         value = getattr(rlm, name, None) or getattr(testing, name)
         assert isinstance(value, str) or value.__doc__, name
         members = dir(value) if inspect.isclass(value) else []
+        members = getattr(value, "_fields", members)  # Not the methods of every tuple.
         for word in (name, *(member for member in members if member[0] != "_")):
             assert re.search(rf"`[\w.]*\b{word}\b", reference), f"{name}: {word}"
 
