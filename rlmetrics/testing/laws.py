@@ -1,23 +1,36 @@
 """The laws of reducers and communicators, as checks that raise `AssertionError`."""
 
+from __future__ import annotations
+
 import json
 import pickle
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Values, as_array, widen
+from rlmetrics._base.arrays import Array, Values, as_array, as_floats, widen
 from rlmetrics._base.checks import describe
 from rlmetrics._stateful.codec import decode, encode
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.metrics import Metrics
 from rlmetrics.reducers.base import Reducer
 
+_SAMPLE_SIZES = (3, 4, 7, 20, 150, 3000)
+_ROUNDING = 1e-9
+
 
 def check_communicator(comm: Communicator) -> None:
-    """Check rank order, and that exact and large payloads of uneven size arrive whole.
+    """Check a communicator of your own. Collective: three allgathers.
 
-    Collective: every rank must call it. It makes three allgathers, and judges them afterwards.
+    Payloads must arrive in rank order, exact to the last bit, and whole when they are large and of
+    uneven size. All three are sent before any is judged, so a failure leaves no rank waiting.
+
+    Args:
+        comm: This rank's communicator.
+
+    Raises:
+        AssertionError: With the law that is broken.
 
     >>> from rlmetrics.testing import run_ranks
     >>> run_ranks(check_communicator, 2)
@@ -25,104 +38,175 @@ def check_communicator(comm: Communicator) -> None:
     """
     if not (isinstance(comm, Communicator) and 0 <= comm.rank < comm.size):
         raise AssertionError(f"{comm!r} must have allgather, and a rank from 0 to its size - 1.")
-
-    def payloads(rank: int) -> dict[str, Any]:
-        return {
-            "rank order": rank,
-            "exact payloads": {"a": [0.1 + rank, 2**70 + rank, None, "é"], "b": np.arange(3) / 7},
-            "large, uneven payloads": np.random.default_rng(rank).bytes(rank % 3 * 70_001 + 9_000),
-        }
-
-    received = {law: comm.allgather(payload) for law, payload in payloads(comm.rank).items()}
-    everyone = [payloads(rank) for rank in range(comm.size)]
+    received = {law: comm.allgather(payload) for law, payload in _payloads(comm.rank).items()}
+    sent = [_payloads(rank) for rank in range(comm.size)]
     for law, items in received.items():
-        if not _same(items, [sent[law] for sent in everyone], 0.0):
+        wanted = [payloads[law] for payloads in sent]
+        if not _same(items, wanted, tolerance=0.0):
             raise AssertionError(f"{comm!r} breaks the law of {law}: got {describe(items)}.")
 
 
-def check_reducer(reducer: Reducer, values: Values | None = None) -> None:
-    """Check identity, associativity, split invariance, purity, the state round trip, and that
-    `Metrics` gives what the four methods do.
+def _payloads(rank: int) -> dict[str, object]:
+    """What a rank sends for each law."""
+    uneven_length = 9_000 + 70_001 * (rank % 3)
+    return {
+        "rank order": rank,
+        "exact payloads": {"a": [0.1 + rank, 2**70 + rank, None, "é"], "b": np.arange(3) / 7},
+        "large, uneven payloads": np.random.default_rng(rank).bytes(uneven_length),
+    }
 
-    It uses seeded positive, negative and integer values, with and without weights. For a reducer
-    with a narrower domain, pass `values` to draw from.
+
+def check_reducer(reducer: Reducer, values: Values | None = None) -> None:
+    """Check a reducer of your own against the laws that make its result independent of the split.
+
+    The laws are identity, associativity, split invariance, purity, the state round trip, and that
+    `Metrics` gives what the four methods do. They are tried on seeded values, with and without
+    weights.
+
+    Args:
+        reducer: An instance of your subclass of `Reducer`.
+        values: Numbers to draw from, of any shape and with no NaN, for a reducer that does not
+            take all numbers. None means positive, negative and integer values.
+
+    Raises:
+        AssertionError: With the law that is broken.
 
     >>> from rlmetrics import Max
     >>> check_reducer(Max(), values=[0.1, 0.5, 0.9])
     """
     if not isinstance(reducer, Reducer):
         raise TypeError(f"reducer must be an instance of Reducer, got {describe(reducer)}.")
-    domain = None if values is None else widen(as_array("values", values)).reshape(-1)
-    if domain is not None and not (len(domain) and (domain == domain).all()):
+    domain = None if values is None else _read_domain(values)
+    for sample in _samples(domain):
+        _ReducerLaws(reducer, sample).check()
+
+
+def _read_domain(values: Values) -> Array:
+    domain = widen(as_array("values", values)).reshape(-1)
+    if domain.size == 0 or np.isnan(as_floats(domain)).any():
         raise ValueError(
             f"values must hold at least one number, and no NaN, got {describe(values)}."
         )
+    return domain
+
+
+class _Sample(NamedTuple):
+    """Values with their weights, and the two places at which they are cut into three pieces."""
+
+    values: Array
+    weights: Array | None
+    cuts: list[int]
+
+    def pieces(self) -> list[tuple[Array, Array | None]]:
+        values = np.split(self.values, self.cuts)
+        if self.weights is None:
+            return [(piece, None) for piece in values]
+        return list(zip(values, np.split(self.weights, self.cuts)))
+
+
+def _samples(domain: Array | None) -> Iterator[_Sample]:
     random = np.random.default_rng(0)
-    for size in (3, 4, 7, 20, 150, 3000):
-        for base in (random.normal(1, 3, size), random.integers(-5, 9, size)):
+    for size in _SAMPLE_SIZES:
+        floats = random.normal(1, 3, size)
+        integers = random.integers(-5, 9, size)
+        for mixed in (floats, integers):
             for weights in (None, random.uniform(0.1, 4, size)):
                 cuts = sorted(random.choice(size - 1, 2, replace=False) + 1)
-                batches = [base, -np.abs(base) - 1, np.abs(base) + 1]
-                for batch in batches if domain is None else [random.choice(domain, size)]:
-                    _check_batch(reducer, batch, weights, cuts)
+                if domain is None:
+                    positive = np.abs(mixed) + 1
+                    yield _Sample(mixed, weights, cuts)
+                    yield _Sample(-positive, weights, cuts)
+                    yield _Sample(positive, weights, cuts)
+                else:
+                    yield _Sample(random.choice(domain, size), weights, cuts)
 
 
-def _check_batch(reducer: Reducer, values: Array, weights: Array | None, cuts: list[int]) -> None:
-    def require(law: str, holds: bool, detail: str) -> None:
-        if not holds:
-            raise AssertionError(f"{reducer!r} breaks the law of {law}: {detail}.")
+class _ReducerLaws:
+    """The laws of one reducer on one sample. Each call of its methods also checks their purity."""
 
-    def pure(method: str, *arguments: Any) -> Any:
-        before = encoded(arguments)
-        outcome = getattr(reducer, method)(*arguments)
-        require("purity", before == encoded(arguments), f"{method} changes its input")
+    def __init__(self, reducer: Reducer, sample: _Sample) -> None:
+        self._reducer = reducer
+        self._sample = sample
+
+    def check(self) -> None:
+        values = self._sample.values
+        whole = self._call("partial", values, self._sample.weights)
+        first, second, third = (self._call("partial", *piece) for piece in self._sample.pieces())
+
+        self._call("result", self._reducer.empty())
+        self._require_same("identity", self._merge(self._reducer.empty(), whole), whole)
+        self._require_same("identity", self._merge(whole, self._reducer.empty()), whole)
+
+        from_the_left = self._merge(self._merge(first, second), third)
+        from_the_right = self._merge(first, self._merge(second, third))
+        self._require_same("associativity", from_the_right, from_the_left)
+
+        self._require_same("split invariance", from_the_left, whole)
+        if self._sample.weights is None:
+            with_weights_of_one = self._call("partial", values, np.ones(len(values)))
+            self._require_same("split invariance", with_weights_of_one, whole)
+
+        saved = decode(json.loads(json.dumps(self._encode(first))))
+        sent = pickle.loads(pickle.dumps(second))
+        restored = self._merge(self._merge(saved, sent), third)
+        self._require_same("the state round trip", restored, from_the_left)
+
+        self._check_through_metrics(wanted=self._reducer.result(from_the_left))
+
+    def _check_through_metrics(self, wanted: object) -> None:
+        now = 0
+        driver = Metrics({"x": self._reducer}, clock=lambda: now)
+        worker = Metrics({"x": self._reducer}, clock=lambda: now)
+        for values, weights in self._sample.pieces():
+            worker.add({"x": values}, weight=weights)
+            driver.merge(worker.drain())
+        now = 1  # Over one second, a rate is its sum.
+        got = driver.reduce()["x"]
+        if not _same(got, wanted, _ROUNDING):
+            raise self._broken("agreement with Metrics", f"{got!r} is not {wanted!r}")
+
+    def _require_same(self, law: str, partial: object, reference: object) -> None:
+        got = self._call("result", partial)
+        wanted = self._call("result", reference)
+        if not _same(got, wanted, _ROUNDING):
+            values = describe(self._sample.values)
+            raise self._broken(law, f"{got!r} is not {wanted!r}, for {values}")
+
+    def _merge(self, left: object, right: object) -> object:
+        return self._call("merge", left, right)
+
+    def _call(self, method: str, *arguments: object) -> object:
+        before = self._encode(arguments)
+        outcome = getattr(self._reducer, method)(*arguments)
+        if self._encode(arguments) != before:
+            raise self._broken("purity", f"{method} changes its input")
         return outcome
 
-    def agree(law: str, *partials: Any) -> None:
-        got, wanted = (pure("result", p) for p in partials)
-        require(law, _same(got, wanted, 1e-9), f"{got!r} is not {wanted!r}, for {describe(values)}")
-
-    def encoded(partial: Any) -> Any:
+    def _encode(self, partial: object) -> object:
         try:
             return encode(partial)
         except TypeError as error:
-            raise AssertionError(f"{reducer!r} breaks the state round trip: {error}") from None
+            message = f"{self._reducer!r} breaks the state round trip: {error}"
+            raise AssertionError(message) from None
 
-    whole = pure("partial", values, weights)
-    shares = [None] * 3 if weights is None else np.split(weights, cuts)
-    pieces = list(zip(np.split(values, cuts), shares))
-    a, b, c = (pure("partial", *piece) for piece in pieces)
-    pure("result", reducer.empty())
-    agree("identity", pure("merge", reducer.empty(), whole), whole)
-    agree("identity", pure("merge", whole, reducer.empty()), whole)
-    from_the_left = pure("merge", pure("merge", a, b), c)
-    agree("associativity", pure("merge", a, pure("merge", b, c)), from_the_left)
-    agree("split invariance", from_the_left, whole)
-    if weights is None:
-        agree("split invariance", pure("partial", values, np.ones(len(values))), whole)
-    saved = decode(json.loads(json.dumps(encoded(a))))
-    sent = pickle.loads(pickle.dumps(b))
-    agree("the state round trip", pure("merge", pure("merge", saved, sent), c), from_the_left)
-    now = 0
-    driver, worker = (Metrics({"x": reducer}, clock=lambda: now) for _ in range(2))
-    for piece, share in pieces:
-        worker.add({"x": piece}, weight=share)
-        driver.merge(worker.drain())
-    now = 1  # Over one second, a rate is its sum.
-    got, wanted = driver.reduce()["x"], reducer.result(from_the_left)
-    require("agreement with Metrics", _same(got, wanted, 1e-9), f"{got!r} is not {wanted!r}")
+    def _broken(self, law: str, detail: str) -> AssertionError:
+        return AssertionError(f"{self._reducer!r} breaks the law of {law}: {detail}.")
 
 
 def _same(left: Any, right: Any, tolerance: float) -> bool:
-    """Compare nested values. NaN equals NaN, and floats may differ by `tolerance`."""
+    """Compare nested values of any type. NaN equals NaN, and floats may differ by `tolerance`."""
     if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(
-            _same(left[k], right[k], tolerance) for k in left
-        )
+        if left.keys() != right.keys():
+            return False
+        return all(_same(left[key], right[key], tolerance) for key in left)
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
-        return len(left) == len(right) and all(_same(a, b, tolerance) for a, b in zip(left, right))
-    if not all(isinstance(side, float | np.floating | np.ndarray) for side in (left, right)):
+        return _same(dict(enumerate(left)), dict(enumerate(right)), tolerance)
+    if not (_may_be_rounded(left) and _may_be_rounded(right)):
         return bool(np.all(left == right))
     if np.shape(left) != np.shape(right):
         return False
     return bool(np.allclose(left, right, rtol=tolerance, atol=tolerance, equal_nan=True))
+
+
+def _may_be_rounded(value: object) -> bool:
+    return isinstance(value, float | np.floating | np.ndarray)

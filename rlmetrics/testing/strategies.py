@@ -1,5 +1,8 @@
 """Hypothesis strategies for metrics and for the ways to split them."""
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,12 +19,17 @@ S = TypeVar("S", bound=Sequence[Any] | Array)
 _NUMBER_KEYS = ("loss", "reward", "success", "min_q", "max_q", "len_max", 0)
 _TEXT_KEYS = ("phase",)
 _BRANCH_KEYS = ("policy", "value", 1)
+_BRANCH_LEVELS = 2
 
 
-def metric_trees() -> "SearchStrategy[dict[Any, Any]]":
-    """Nested dicts of numbers, NaN, bools, None, strings, lists and arrays.
+def metric_trees() -> SearchStrategy[dict[Any, Any]]:
+    """Make a strategy for nested dicts of numbers, NaN, bools, None, strings, lists and arrays.
 
-    A key always holds one kind of value, so any number of trees can go into one `Metrics`.
+    It needs the `testing` extra.
+
+    Returns:
+        A strategy for dicts of up to three levels. A key always holds one kind of value, so any
+        number of them can go into one `Metrics`.
 
     >>> from hypothesis import given
     >>> from rlmetrics import Metrics
@@ -40,14 +48,22 @@ def metric_trees() -> "SearchStrategy[dict[Any, Any]]":
         st.tuples(st.sampled_from(_TEXT_KEYS), st.text(max_size=5)),
     ]
     trees: SearchStrategy[dict[Any, Any]] = st.lists(st.one_of(leaves), max_size=4).map(dict)
-    for _ in range(2):
+    for _ in range(_BRANCH_LEVELS):
         branches = st.tuples(st.sampled_from(_BRANCH_KEYS), trees)
         trees = st.lists(st.one_of(*leaves, branches), max_size=5).map(dict)
     return trees
 
 
-def shards(values: S) -> "SearchStrategy[list[S]]":
-    """Ways to cut a list or an array into 1 to 5 consecutive parts, some of them empty.
+def shards(values: S) -> SearchStrategy[list[S]]:
+    """Make a strategy for the ways to cut `values` into consecutive parts, one for each rank.
+
+    It needs the `testing` extra.
+
+    Args:
+        values: A list, or an array of shape (n, ...), which is cut by its rows.
+
+    Returns:
+        A strategy for lists of 1 to 5 slices of `values`, some of them empty.
 
     >>> from hypothesis import given
     >>> @given(shards([1, 2, 3]))
@@ -56,8 +72,10 @@ def shards(values: S) -> "SearchStrategy[list[S]]":
     >>> test_nothing_is_lost()
     """
     st = import_optional("hypothesis.strategies", extra="testing")
-    cuts = st.lists(st.integers(0, len(values)), max_size=4).map(sorted)
-    parts: SearchStrategy[list[Any]] = cuts.map(
-        lambda at: [values[start:stop] for start, stop in zip([0, *at], [*at, len(values)])]
-    )
-    return parts
+
+    def cut_at(cuts: list[int]) -> list[Any]:
+        bounds = [0, *sorted(cuts), len(values)]
+        return [values[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+    cuts: SearchStrategy[list[int]] = st.lists(st.integers(0, len(values)), max_size=4)
+    return cuts.map(cut_at)
