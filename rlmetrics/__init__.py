@@ -47,6 +47,7 @@ __all__ = [
     "TensorBoard",
     "ThreadComm",
     "TorchComm",
+    "Tree",
     "Window",
     "__version__",
     "all_tower_reduce",
@@ -95,7 +96,7 @@ _EXPORTS = {
     "training.episodes": ["Episodes"],
     "training.logger": ["Logger"],
     "training.normalizer": ["Normalizer", "Scaling"],
-    "trees": ["flatten_tree"],
+    "trees": ["Tree", "flatten_tree"],
 }
 
 if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a misspelled name.
@@ -137,6 +138,6 @@ if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a miss
     from rlmetrics.training.episodes import Episodes
     from rlmetrics.training.logger import Logger
     from rlmetrics.training.normalizer import Normalizer, Scaling
-    from rlmetrics.trees import flatten_tree
+    from rlmetrics.trees import Tree, flatten_tree
 else:
     __getattr__, __dir__ = load_on_first_use(__name__, _EXPORTS)

@@ -13,6 +13,7 @@ from rlmetrics._base.checks import describe
 T = TypeVar("T")
 
 Path = tuple[str | int, ...]
+AnyPath = tuple[Any, ...]  # One whose keys have not been checked.
 Children = Iterable[tuple[Any, Any]]
 
 
@@ -60,12 +61,12 @@ def _field_names(kind: Any) -> list[str] | None:
     return None
 
 
-def name_of(path: tuple[Any, ...], sep: str = "/") -> str:
+def name_of(path: AnyPath, sep: str = "/") -> str:
     """Return the keys of `path`, joined by `sep`."""
     return sep.join(map(str, path))
 
 
-def check_depth(path: tuple[Any, ...]) -> None:
+def check_depth(path: AnyPath) -> None:
     """Refuse a branch at `path` if its keys would lie too deep."""
     if len(path) >= MAX_DEPTH:
         raise ValueError(

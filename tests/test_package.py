@@ -29,6 +29,7 @@ PUBLIC = """
     TensorBoard
     ThreadComm TorchComm Window all_tower_reduce allgather_flat contains_multiple count_multiples
     flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
+    Tree check_split
     check_communicator check_reducer metric_trees run_ranks shards __version__ Sink
 """
 

@@ -1,8 +1,10 @@
 """The checks can fail, each for its own law."""
 
 import collections
+import functools
 import math
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -78,6 +80,41 @@ def test_run_ranks_raises_the_cause_at_once():
         run_ranks(lambda comm: comm.allgather(1 / (2 - comm.rank)), 3)
     with pytest.raises(RuntimeError, match="Rank 0 ended"):
         run_ranks(lambda comm: comm.rank and comm.allgather(1), 2)
+
+
+def test_run_ranks_names_the_rank_that_raised():
+    with pytest.raises(KeyError) as caught:
+        run_ranks(lambda comm: comm.allgather({0: "a", 1: "b", 3: "d"}[comm.rank]), 4)
+    assert caught.value.args == (2,)
+    if sys.version_info >= (3, 11):
+        assert caught.value.__notes__ == ["Raised on rank 2 of 4."]
+
+
+async def coroutine(comm):
+    raise AssertionError
+
+
+def generator(comm):
+    yield
+
+
+async def async_generator(comm):
+    yield
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        coroutine,
+        lambda comm: coroutine(comm),
+        functools.partial(coroutine),
+        generator,
+        async_generator,
+    ],
+)
+def test_run_ranks_refuses_a_function_that_would_not_run(fn):
+    with pytest.raises(TypeError, match="runs nothing"):
+        run_ranks(fn, 2)
 
 
 def test_run_ranks_pickles():
