@@ -25,28 +25,31 @@ def in_context(context: str, error: Exception) -> Exception:
     return RuntimeError(f"{context}: {type(error).__name__}: {error}")
 
 
-def _unwrap(value: Any) -> Any:
+def _unwrap(value: Any) -> object:
     """Turn a numpy scalar or a 0-d array or tensor into the Python value that it holds."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 
-def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
+def whole_number(name: str, value: object, *, minimum: int | None = None) -> int:
     """Return `value` as a Python int, which cannot wrap. Floats such as 1e6 are accepted."""
-    if type(value) is not int:
-        value = _unwrap(value)
-        if isinstance(value, float):
-            if not value.is_integer():
-                raise ValueError(f"{name} must be a whole number, got {value}.")
-            value = int(value)
-        elif isinstance(value, bool) or hasattr(value, "shape") or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be a whole number, got {describe(value)}.")
-    number: int = operator.index(value)
+    number = value if type(value) is int else _as_int(name, _unwrap(value))
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}.")
     return number
 
 
-def real_number(name: str, value: Any, *, maximum: float = math.inf) -> float:
+def _as_int(name: str, value: object) -> int:
+    if isinstance(value, float):
+        if not value.is_integer():
+            raise ValueError(f"{name} must be a whole number, got {value}.")
+        return int(value)
+    # Bools and arrays have an `__index__` too.
+    if hasattr(value, "__index__") and not isinstance(value, bool) and not hasattr(value, "shape"):
+        return operator.index(value)
+    raise TypeError(f"{name} must be a whole number, got {describe(value)}.")
+
+
+def real_number(name: str, value: object, *, maximum: float = math.inf) -> float:
     """Return `value` as a float from 0 to `maximum`."""
     value = _unwrap(value)
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -66,14 +69,13 @@ def as_list(name: str, items: Iterable[T]) -> list[T]:
             f"{wanted}, got a {type(items).__name__}, which iterates over its columns. "
             'Pass its rows, as to_dict("records") gives them in pandas, or put it in a list.'
         )
-    if not isinstance(items, str | bytes | Mapping):
-        try:
-            iterator = iter(items)
-        except TypeError:
-            pass
-        else:
-            return list(iterator)
-    raise TypeError(f"{wanted}, got {describe(items)}.")
+    if isinstance(items, str | bytes | Mapping):
+        raise TypeError(f"{wanted}, got {describe(items)}.")
+    try:
+        iterator = iter(items)
+    except TypeError:
+        raise TypeError(f"{wanted}, got {describe(items)}.") from None
+    return list(iterator)
 
 
 def _is_table(value: object) -> bool:
@@ -90,6 +92,7 @@ def check_axis(axis: object) -> None:
 
 
 def check_callable(name: str, value: object) -> None:
+    """Raise unless the argument `name` can be called."""
     if not callable(value):
         raise TypeError(f"{name} must be callable, got {describe(value)}.")
 
