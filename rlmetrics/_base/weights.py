@@ -88,10 +88,27 @@ def _weight_of_each(weight: float, array: Array) -> float:
 
 def flat_blocks(array: Array) -> Iterator[Array]:
     """The elements of `array`, row by row, in flat blocks."""
-    # Slicing `.flat` copies one block, where `reshape` would copy all of a strided array.
-    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     for start in range(0, array.size, BLOCK):
-        yield flat[start : start + BLOCK]
+        yield _flat_slice(array, start, min(start + BLOCK, array.size))
+
+
+def _flat_slice(array: Array, start: int, stop: int) -> Array:
+    """`array.flat[start:stop]`, which is ten times slower. `reshape` alone may copy all of it."""
+    if array.flags.c_contiguous or array.ndim == 1:
+        return array.reshape(-1)[start:stop]
+    row_size = array.size // len(array)
+    first_row = start // row_size
+    rows = array[first_row : math.ceil(stop / row_size)]
+    start -= first_row * row_size
+    stop -= first_row * row_size
+    if row_size <= BLOCK // 8:  # The first and the last row add little to the copy.
+        return rows.reshape(-1)[start:stop]
+    parts = []
+    for row in rows:
+        parts.append(_flat_slice(row, start, min(stop, row_size)))
+        start = 0
+        stop -= row_size
+    return np.concatenate(parts)
 
 
 def weighted_blocks(array: Array, weight: Weight) -> Iterator[Block]:
