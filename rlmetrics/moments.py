@@ -1,24 +1,36 @@
 """NaN-safe moments that merge across shards and ranks."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from rlmetrics._base import scan, summary
-from rlmetrics._base.arrays import BLOCK, Array, Values, as_array, as_floats
-from rlmetrics._base.assembly import own_part
+from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats
+from rlmetrics._base.assembly import read_own_values
 from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
+from rlmetrics._base.shares import Share, locate
+from rlmetrics._base.summary import Field, Summary
+from rlmetrics._base.weights import Weight, Weights, check_weight, check_weight_shape, spread
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
+
+_Number = TypeVar("_Number", int, float)
+
+# What pickles and states hold of a `Moments`: its summary, how many values it saw, and its shape.
+_Parts = tuple[tuple[Field, ...], int, Shape]
 
 
 class Moments:
     """The count, mean, variance and extrema of some values, without the values. Immutable.
 
-    `Moments()` is empty, and merges with moments of any shape.
+    `Moments.of` summarises values, and `Moments()` is empty and merges with moments of any shape.
+    Results are Python numbers, or with `axis=0` new arrays in the shape of one row. `var` and
+    `std` have `ddof=0` by default, as in numpy, whereas `nanmoments` has 1.
 
     >>> pooled = Moments.of([1, 2, float("nan")]).merge(Moments.of([6]))
     >>> pooled.count, pooled.nans, pooled.mean, pooled.var(ddof=1)
@@ -28,103 +40,175 @@ class Moments:
     __slots__ = ("_seen", "_shape", "_summary")
 
     def __init__(self) -> None:
-        self._summary = summary.EMPTY  # With features, its fields are flat arrays.
+        self._summary = summary.EMPTY  # With a shape, it has a column for each feature.
         self._seen = 0  # Values for each feature, NaN included.
-        self._shape: tuple[int, ...] = ()
+        self._shape: Shape = ()
 
     @classmethod
-    def _from_parts(cls, fields: tuple[Any, ...], seen: int, shape: tuple[int, ...]) -> "Moments":
+    def _from_parts(cls, fields: tuple[Field, ...], seen: int, shape: Shape) -> Moments:
         moments = cls.__new__(cls)
-        moments._summary, moments._seen, moments._shape = summary.Summary(*fields), seen, shape
+        moments._summary = Summary(*fields)
+        moments._seen = seen
+        moments._shape = shape
         return moments
 
-    def _parts(self) -> tuple[tuple[Any, ...], int, tuple[int, ...]]:
+    def _parts(self) -> _Parts:
         return tuple(self._summary), self._seen, self._shape
 
     @classmethod
-    def of(cls, values: Values, *, axis: Literal[0] | None = None) -> "Moments":
-        """Summarise all of `values`, or with `axis=0` each feature of a batch of rows."""
+    def of(cls, values: Values, *, axis: Literal[0] | None = None) -> Moments:
+        """Summarise `values`, skipping NaN. It does not communicate.
+
+        Args:
+            values: Numbers of any shape. There may be none. A global array is read whole, so
+                `allreduce` would count it once for each rank, where `nanmoments` counts it once.
+            axis: None pools all elements. With 0, `values` has the shape (rows, ...), and each
+                feature of a row gets its own moments, in float64.
+
+        Returns:
+            New moments, which keep no reference to `values`.
+
+        >>> Moments.of([[1, 10], [3, 30]], axis=0).mean.tolist()
+        [2.0, 20.0]
+        """
         check_axis(axis)
         array = as_array("values", values)
         if axis is not None and not array.ndim:
             raise ValueError("values must have a first axis for axis=0, got a single number.")
         if axis is None or array.ndim == 1:
             return cls._from_parts(scan.summarise(array), array.size, ())
-        rows = array.reshape(len(array), math.prod(array.shape[1:]))
-        # Wide rows still go 64 at a time, or the merges would cost more than the scan.
-        stride = max(64, BLOCK // max(rows.shape[1], 1))
-        summaries = (
-            summary.of_columns(rows[start : start + stride])
-            for start in range(0, max(len(rows), 1), stride)
-        )
-        merged = functools.reduce(summary.merge_columns, summaries)
-        return cls._from_parts(merged, len(rows), array.shape[1:])
+        row_shape = array.shape[1:]
+        rows = array.reshape(len(array), math.prod(row_shape))
+        return cls._from_parts(scan.summarise_columns(rows), len(rows), row_shape)
 
-    def _shaped(self, field: Any) -> Any:
-        return field.reshape(self._shape).copy() if self._shape else field
+    def _shaped(self, field: _Number | Array) -> _Number | Array:
+        if isinstance(field, np.ndarray):
+            return field.reshape(self._shape).copy()
+        return field
 
     @property
-    def count(self) -> Any:
+    def count(self) -> int | Array:
         """How many values there were, NaN aside."""
         return self._shaped(self._summary.size)
 
     @property
-    def nans(self) -> Any:
+    def nans(self) -> int | Array:
         """How many NaN were skipped."""
         return self._shaped(self._seen - self._summary.size)
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> float | Array:
         """The mean, or NaN with no values."""
-        return self._shaped(summary.mean(self._summary))
+        if self._shape:
+            return summary.column_means(self._summary).reshape(self._shape)
+        return summary.mean(self._summary)
 
     @property
-    def min(self) -> Any:
-        """The smallest value, or NaN with none."""
+    def min(self) -> float | Array:
+        """The smallest value, or NaN with none. Of integers, and with no features, it is an int."""
         return self._shaped(self._summary.low)
 
     @property
-    def max(self) -> Any:
-        """The largest value, or NaN with none."""
+    def max(self) -> float | Array:
+        """The largest value, or NaN with none. Of integers, and with no features, it is an int."""
         return self._shaped(self._summary.high)
 
-    def var(self, ddof: int = 0) -> Any:
-        """The variance, or NaN when `count <= ddof`."""
-        return self._shaped(summary.variance(self._summary, whole_number("ddof", ddof, minimum=0)))
+    def var(self, ddof: int = 0) -> float | Array:
+        """Return the variance.
 
-    def std(self, ddof: int = 0) -> Any:
-        """The standard deviation, or NaN when `count <= ddof`."""
+        Args:
+            ddof: The sum of squared deviations is divided by `count - ddof`.
+
+        Returns:
+            The variance, or NaN where `count <= ddof` or a value is infinite.
+
+        >>> Moments.of([1, 3]).var(), Moments.of([1, 3]).var(ddof=1)
+        (1.0, 2.0)
+        """
+        ddof = whole_number("ddof", ddof, minimum=0)
+        if self._shape:
+            return summary.column_variances(self._summary, ddof).reshape(self._shape)
+        return summary.variance(self._summary, ddof)
+
+    def std(self, ddof: int = 0) -> float | Array:
+        """Return the standard deviation.
+
+        Args:
+            ddof: As for `var`. Pass 1 for the deviation that `nanmoments` and `torch.std` give.
+
+        Returns:
+            The square root of `var(ddof)`.
+
+        >>> Moments.of([1, 2, 3]).std(ddof=1)
+        1.0
+        """
         variance = self.var(ddof)
-        return np.sqrt(variance) if self._shape else math.sqrt(variance)
+        if isinstance(variance, np.ndarray):
+            return np.sqrt(variance)
+        return math.sqrt(variance)
 
-    def merge(self, other: "Moments") -> "Moments":
-        """Return the moments of both sets of values together."""
+    def merge(self, other: Moments) -> Moments:
+        """Return the moments of both sets of values together.
+
+        Args:
+            other: Moments of the same shape, or empty ones.
+
+        Returns:
+            New moments. Neither of the two changes.
+
+        >>> Moments.of([1, 1, 1]).merge(Moments.of([5])).mean
+        2.0
+        """
         if not isinstance(other, Moments):
             raise TypeError(f"other must be Moments, got {describe(other)}. Use Moments.of.")
-        for blank, rest in ((other, self), (self, other)):
-            if not blank._seen and blank._shape in ((), rest._shape):
-                return self._from_parts(*rest._parts())
+        if other._adds_nothing_to(self):
+            return self._from_parts(*self._parts())
+        if self._adds_nothing_to(other):
+            return self._from_parts(*other._parts())
         if self._shape != other._shape:
             raise ValueError(
                 f"Moments of shape {other._shape} cannot merge with ones of shape {self._shape}."
             )
-        merge = summary.merge_columns if self._shape else summary.merge
-        merged = merge(self._summary, other._summary)
+        if self._shape:
+            merged = summary.merge_columns(self._summary, other._summary)
+        else:
+            merged = summary.merge(self._summary, other._summary)
         return self._from_parts(merged, self._seen + other._seen, self._shape)
 
-    def allreduce(self, comm: Communicator | None) -> "Moments":
-        """Return the moments of all ranks together. Collective: one allgather."""
-        return _merge_ranks(exchange(comm, "Moments.allreduce", lambda: self))
+    def _adds_nothing_to(self, other: Moments) -> bool:
+        return self._seen == 0 and self._shape in ((), other._shape)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def allreduce(self, comm: Communicator | None) -> Moments:
+        """Return the moments of all ranks together. Collective: one allgather.
+
+        Args:
+            comm: The ranks to pool over. None means this process alone.
+
+        Returns:
+            Equal moments on every rank.
+
+        >>> from rlmetrics.testing import run_ranks
+        >>> shards = [[1, 1, 1], [5]]
+        >>> run_ranks(lambda comm: Moments.of(shards[comm.rank]).allreduce(comm).mean, 2)
+        [2.0, 2.0]
+        """
+        pooled = Moments()
+        for rank, moments in enumerate(exchange(comm, "Moments.allreduce", lambda: self)):
+            try:
+                pooled = pooled.merge(moments)
+            except ValueError as error:
+                raise in_context(f"On rank {rank}", error) from None
+        return pooled
+
+    def __reduce__(self) -> tuple[Callable[..., Moments], _Parts]:
         return self._from_parts, self._parts()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Moments):
             return NotImplemented
-        return (self._seen, self._shape) == (other._seen, other._shape) and all(
-            np.all((a == b) | ((a != a) & (b != b))) for a, b in zip(self._summary, other._summary)
-        )
+        if self._seen != other._seen or self._shape != other._shape:
+            return False
+        return all(map(_fields_equal, self._summary, other._summary))
 
     def __hash__(self) -> int:
         return hash((self._seen, self._shape))
@@ -133,70 +217,179 @@ class Moments:
         return f"Moments(count={self.count!r}, mean={self.mean!r}, std={self.std()!r})"
 
 
-def _merge_ranks(ranks: Sequence[Moments]) -> Moments:
-    pooled = Moments()
-    for rank, moments in enumerate(ranks):
-        try:
-            pooled = pooled.merge(moments)
-        except ValueError as error:
-            raise in_context(f"On rank {rank}", error) from None
-    return pooled
-
-
-def _pooled(comm: Communicator | None, call: str, read: Callable[[], Any]) -> Moments:
-    return _merge_ranks(exchange(comm, call, lambda: Moments.of(read())))
+def _fields_equal(left: Field, right: Field) -> bool:
+    both_nan = (left != left) & (right != right)  # `np.isnan` refuses ints beyond 64 bits.
+    return bool(np.all((left == right) | both_nan))
 
 
 class NanMoments(NamedTuple):
-    n: int
-    mean: float
-    std: float
+    """What `nanmoments` returns.
 
-
-def nanmean(values: Values, comm: Communicator | None = None) -> float:
-    """Return the mean of all ranks' values, skipping NaN. Collective: one allgather.
-
-    >>> nanmean([1, float("nan"), 4])
-    2.5
-    """
-    return float(_pooled(comm, "nanmean", lambda: own_part("values", values, resolve(comm))).mean)
-
-
-def nanmoments(values: Values, comm: Communicator | None = None, *, ddof: int = 1) -> NanMoments:
-    """Return `(n, mean, std)` of all ranks' values, skipping NaN. Collective: one allgather.
+    Attributes:
+        n: How many values there were, without NaN and those of weight 0. It is no sum of weights.
+        mean: Their mean, or NaN if there were none.
+        std: Their standard deviation, or NaN unless their weights add up to more than `ddof`.
 
     >>> n, mean, std = nanmoments([1, 2, 3])
     >>> n, mean, std
     (3, 2.0, 1.0)
     """
 
-    def read() -> Any:
-        whole_number("ddof", ddof, minimum=0)
-        return own_part("values", values, resolve(comm))
+    n: int
+    mean: float
+    std: float
 
-    pooled = _pooled(comm, "nanmoments", read)
-    return NanMoments(pooled.count, pooled.mean, pooled.std(ddof))
+
+def nanmean(
+    values: Values, comm: Communicator | None = None, *, weight: Values | None = None
+) -> float:
+    """Return the mean of all ranks' values, skipping NaN. Collective: one allgather.
+
+    Args:
+        values: This rank's numbers, of any shape. There may be none. A global array counts once.
+        comm: The ranks to pool over. None means this process alone.
+        weight: A mask or a weight for each element, with as many axes as `values` and
+            broadcast to it; or one number, which the elements share. Weights are finite and not
+            negative. A value of weight 0 is left out, even if it is infinite.
+
+    Returns:
+        The same float on every rank, or NaN if no rank has a value.
+
+    >>> nanmean([1, float("nan"), 4])
+    2.5
+    >>> nanmean([[1, 9], [3, 5]], weight=[[1, 0], [1, 1]])
+    3.0
+    """
+    ranks = exchange(comm, "nanmean", lambda: _summarise_own(values, weight, comm))
+    return summary.mean(_merge_all(ranks))
+
+
+def nanmoments(
+    values: Values,
+    comm: Communicator | None = None,
+    *,
+    ddof: int = 1,
+    weight: Values | None = None,
+) -> NanMoments:
+    """Return `(n, mean, std)` of all ranks' values, skipping NaN. Collective: one allgather.
+
+    Args:
+        values: This rank's numbers, of any shape. There may be none. A global array counts once.
+        comm: The ranks to pool over. None means this process alone.
+        ddof: The variance divides by the total weight less this. The default is 1, as in torch,
+            whereas `Moments`, `Stats`, `standardize` and numpy have 0.
+        weight: A mask or weights, as for `nanmean`. Weights are frequencies, so `std` is NaN
+            until they add up to more than `ddof`. For weights that add up to 1, pass `ddof=0`.
+
+    Returns:
+        The same Python numbers on every rank: the count, mean and deviation of `Stats(ddof)`.
+
+    >>> nanmoments([1, 2, 3, 99], weight=[True, True, True, False])
+    NanMoments(n=3, mean=2.0, std=1.0)
+    """
+
+    def prepare() -> Summary:
+        nonlocal ddof
+        ddof = whole_number("ddof", ddof, minimum=0)
+        return _summarise_own(values, weight, comm)
+
+    pooled = _merge_all(exchange(comm, "nanmoments", prepare))
+    return NanMoments(pooled.size, summary.mean(pooled), math.sqrt(summary.variance(pooled, ddof)))
 
 
 def standardize(
-    values: Values, comm: Communicator | None = None, *, center: bool = True, eps: float = 1e-8
+    values: Values,
+    comm: Communicator | None = None,
+    *,
+    center: bool = True,
+    eps: float = 1e-8,
+    ddof: int = 0,
+    weight: Values | None = None,
 ) -> Array:
-    """Return `(values - mean) / max(std, eps)` in float64, by the moments of all ranks' values.
+    """Return `(values - mean) / max(std, eps)`, by all ranks' moments. Collective: one allgather.
 
-    `center=False` only divides. NaN stays NaN. Collective: one allgather.
+    Args:
+        values: This rank's numbers, of any shape. There may be none. A global array counts once,
+            but this process must hold all of it; otherwise pass this rank's own shard.
+        comm: The ranks to pool over. None means this process alone.
+        center: False only divides.
+        eps: The least that is divided by.
+        ddof: The variance divides by the total weight less this. The default is 0, as in numpy,
+            whereas `nanmoments` and torch have 1.
+        weight: A mask or weights, as for `nanmean`. Weights are frequencies, so there is no
+            deviation until they add up to more than `ddof`. It is then taken as 0 if all values
+            are equal, as a single one is.
+
+    Returns:
+        A new float64 numpy array in the shape of `values`, even for a tensor. It is 0 where the
+        weight is 0, whatever the value, and elsewhere NaN stays NaN. To stay on a device, take
+        `nanmoments` and do the arithmetic there.
+
+    Raises:
+        ValueError: On all ranks, if the values differ and weigh no more than `ddof` together.
 
     >>> standardize([1, 3]).tolist()
     [-1.0, 1.0]
+    >>> standardize([1, 2, 3, float("inf")], ddof=1, weight=[1, 1, 1, 0]).tolist()
+    [-1.0, 0.0, 1.0, 0.0]
     """
-    array = np.empty(0)
+    batch: _Batch
 
-    def read() -> Array:
-        nonlocal array, eps
+    # Whatever can fail on one rank alone is done in here, so that all ranks raise together.
+    def prepare() -> Summary:
+        nonlocal batch, eps, ddof
         eps = real_number("eps", eps)
-        array = as_floats(as_array("values", values))
-        return array
+        ddof = whole_number("ddof", ddof, minimum=0)
+        batch = _read_batch(values, weight, comm)
+        return batch.own
 
-    pooled = _pooled(comm, "standardize", read)
+    pooled = _merge_all(exchange(comm, "standardize", prepare))
+    scale = np.maximum(_deviation_to_divide_by(pooled, ddof), eps)
+    shift = summary.mean(pooled) if center else 0.0
     with np.errstate(all="ignore"):
-        centred = array - pooled.mean if center else array
-        return np.asarray(centred / np.maximum(pooled.std(), eps))
+        scaled = np.asarray((batch.values - shift) / scale)
+    if batch.weight is not None:
+        scaled[spread(batch.weight, scaled) == 0] = 0.0
+    return scaled
+
+
+class _Batch(NamedTuple):
+    """The arguments of `standardize`, read whole."""
+
+    values: Array
+    weight: Weight
+    own: Summary  # Of the values that this rank counts, which of a global array may be none.
+
+
+def _read_batch(values: Values, weight: Values | None, comm: Communicator | None) -> _Batch:
+    located = locate("values", values, resolve(comm))
+    is_shared = isinstance(located, Share)
+    array = as_floats(as_array("values", values if is_shared else located))
+    checked_weight = None if weight is None else check_weight(weight)
+    if isinstance(checked_weight, Weights):
+        check_weight_shape("values", array.shape, checked_weight.shape)
+    if is_shared:
+        return _Batch(array, checked_weight, _summarise_own(values, weight, comm))
+    return _Batch(array, checked_weight, scan.summarise(array, checked_weight))
+
+
+def _deviation_to_divide_by(pooled: Summary, ddof: int) -> float:
+    if summary.outweighs(pooled, ddof):
+        return math.sqrt(summary.variance(pooled, ddof))
+    if pooled.size == 0 or pooled.low == pooled.high:
+        return 0.0
+    raise ValueError(
+        f"standardize has no deviation to divide by: the weights of all {pooled.size} values add "
+        f"up to {pooled.weight:g}, which is not above ddof={ddof}. A weight is how often its "
+        "value counts, so pass ddof=0, or scale the weights up."
+    )
+
+
+def _summarise_own(values: Values, weight: Values | None, comm: Communicator | None) -> Summary:
+    array, checked_weight = read_own_values("values", values, weight, resolve(comm))
+    return scan.summarise(array, checked_weight)
+
+
+def _merge_all(ranks: Sequence[tuple[Field, ...]]) -> Summary:
+    """Merge the ranks' summaries, which travel as plain tuples."""
+    return functools.reduce(summary.merge, map(Summary._make, ranks))

@@ -17,7 +17,7 @@ from hypothesis.extra.numpy import arrays
 
 import rlmetrics as rlm
 from rlmetrics import Moments
-from rlmetrics._base import scan
+from rlmetrics._base import weights
 from rlmetrics.testing import run_ranks, shards
 from tests.support import INF, NAN, assert_same, shared_error
 
@@ -69,7 +69,7 @@ def test_large_arrays_cross_blocks(shape, axis):
 def test_the_fast_scan_equals_the_plain_one(stretches):
     noise = np.random.default_rng(0).normal
     values = np.concatenate([level + noise(size=size) for level, size in stretches])
-    with mock.patch.object(scan, "BLOCK", 16):
+    with mock.patch.object(weights, "BLOCK", 16):
         fast = Moments.of(values)
     assert_same(fields(fast), fields(Moments.of(values)), 1e-13)
 

@@ -1,7 +1,7 @@
-"""The fast path for the moments of a large array: each block is centred on the mean so far.
+"""Summarise an array of any size block by block, so that the scratch memory stays small.
 
-That saves the plain path's pass for a block's own mean and its copy without NaN. A block that lies
-too far from that centre to keep its digits goes the plain way.
+The fast path centres each block on the mean so far. That saves the plain path's pass for a block's
+own mean, and its copy without NaN.
 """
 
 import math
@@ -9,35 +9,58 @@ import math
 import numpy as np
 
 from rlmetrics._base import summary
-from rlmetrics._base.arrays import BLOCK, Array, as_floats
-from rlmetrics._base.weights import present_blocks
+from rlmetrics._base.arrays import BLOCK, Array
+from rlmetrics._base.summary import Summary
+from rlmetrics._base.weights import Block, Weight, weighted_blocks, without_nans
+
+_FEWEST_ROWS = 64  # With fewer rows to a block, the merges would cost more than the scan.
 
 
-def summarise(array: Array) -> summary.Summary:
-    """Summarise all values of `array`, skipping NaN."""
-    flat, total = array.reshape(-1), summary.EMPTY
-    scratch = np.empty(min(len(flat), BLOCK))
-    for start in range(0, len(flat), BLOCK):
-        block, part = flat[start : start + BLOCK], None
-        if total.size and block.dtype.kind == "f":
-            part = _near(total.centre, as_floats(block), scratch[: len(block)])
-        if part is None:
-            (present,) = present_blocks(block)
-            part = summary.of_values(present.values)
-        total = summary.merge(total, part)
+def summarise(array: Array, weight: Weight = None) -> Summary:
+    """Summarise the values of `array` that have a weight above 0, skipping NaN."""
+    total = summary.EMPTY
+    for block in weighted_blocks(array, weight):
+        total = summary.merge(total, _summarise_block(block, total))
     return total
 
 
-def _near(centre: float, block: Array, deviations: Array) -> summary.Summary | None:
+def summarise_columns(rows: Array) -> Summary:
+    """Summarise each column of a 2-d array, skipping NaN."""
+    height, width = rows.shape
+    stride = max(_FEWEST_ROWS, BLOCK // max(width, 1))
+    total = summary.of_columns(rows[:stride])
+    for start in range(stride, height, stride):
+        total = summary.merge_columns(total, summary.of_columns(rows[start : start + stride]))
+    return total
+
+
+def _summarise_block(block: Block, so_far: Summary) -> Summary:
+    if so_far.size and block.weights is None and block.values.dtype.kind == "f":
+        centred = _summarise_about(so_far.centre, block.values)
+        if centred is not None:
+            return centred
+    present = without_nans(block)
+    return summary.of_values(present.values, present.weights)
+
+
+def _summarise_about(centre: float, values: Array) -> Summary | None:
+    """The fast path. None if there are no values, or they lie too far from `centre`."""
     with np.errstate(all="ignore"):
-        np.subtract(block, centre, out=deviations)
-        (holes,) = np.isnan(block).nonzero()
-        deviations[holes] = 0.0
-        count = len(block) - len(holes)
-        offset = float(np.add.reduce(deviations)) / max(count, 1)
+        if values.dtype == np.float16:  # numpy compares these many times more slowly.
+            values = values.astype(np.float32)
+        (nan_indices,) = np.isnan(values).nonzero()
+        count = len(values) - len(nan_indices)
+        if not count:
+            return None
+        deviations = values.astype(np.float64)
+        deviations -= centre
+        deviations[nan_indices] = 0.0
+        offset = float(np.add.reduce(deviations)) / count
         squares = float(np.add.reduce(np.square(deviations, out=deviations)))
+        low = float(np.fmin.reduce(values))
+        high = float(np.fmax.reduce(values))
     correction = count * offset * offset
-    if not (count and 8 * correction <= squares < math.inf):
+    # Taking a large part of the squares away again would cancel their digits.
+    if not 8 * correction <= squares < math.inf:
         return None
-    low, high = float(np.fmin.reduce(block)), float(np.fmax.reduce(block))
-    return summary.Summary(count, float(count), centre, offset, squares - correction, low, high)
+    return Summary(count, float(count), centre, offset, squares - correction, low, high)

@@ -1,6 +1,7 @@
-"""The arithmetic of mergeable moments."""
+"""The arithmetic of mergeable moments, for one set of values or for each column of a table."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,22 +9,25 @@ import numpy as np
 from rlmetrics._base.arrays import Array, as_float, as_floats, as_python
 from rlmetrics._base.plain_tuples import stored_plain
 
+# A Python number, or in a summary of columns a flat array with one entry for each column.
+Field = Any
+
 
 @stored_plain
 class Summary(NamedTuple):
-    """Each field is a number, or for column summaries an array with one entry for each feature.
+    """The moments and extrema of some values.
 
     The mean is `centre + offset`, held in two floats so that merging data with a large mean and a
     small spread loses no digits. An infinity spoils both, and `mean` reads it from the extrema.
     """
 
-    size: Any  # How many values there are.
-    weight: Any
-    centre: Any
-    offset: Any
-    squares: Any  # The weighted sum of squared deviations from the mean.
-    low: Any
-    high: Any
+    size: Field  # How many values there are.
+    weight: Field
+    centre: Field
+    offset: Field
+    squares: Field  # The weighted sum of squared deviations from the mean.
+    low: Field
+    high: Field
 
 
 EMPTY = Summary(0, 0.0, 0.0, 0.0, 0.0, math.nan, math.nan)
@@ -33,113 +37,156 @@ def of_values(values: Array, weights: Array | None = None) -> Summary:
     """Summarise a flat, widened array that has no NaN. Weights are positive."""
     if not len(values):
         return EMPTY
-    low, high = as_python(values.min()), as_python(values.max())
+    low = as_python(values.min())
+    high = as_python(values.max())
     values = as_floats(values)
     with np.errstate(all="ignore"):
         weight = float(len(values) if weights is None else weights.sum())
-        rough = float((values if weights is None else values * weights).sum()) / weight
+        rough_mean = float(_weighted(values, weights).sum()) / weight
         # Held within the extrema, equal values get their exact mean and a deviation of exactly 0.
-        centre = min(max(rough, as_float(low)), as_float(high))
+        centre = min(max(rough_mean, as_float(low)), as_float(high))
         deviations = values - centre
-        weighted = deviations if weights is None else deviations * weights
-        offset = float(weighted.sum()) / weight
-        squares = float(np.multiply(weighted, deviations, out=deviations).sum())
-    if squares < math.inf:
+        weighted_deviations = _weighted(deviations, weights)
+        offset = float(weighted_deviations.sum()) / weight
+        squares = float(np.multiply(weighted_deviations, deviations, out=deviations).sum())
+    if squares < math.inf:  # They were taken about the centre, and not about the mean.
         squares = max(squares - weight * offset * offset, 0.0)
     return Summary(len(values), weight, centre, offset, squares, low, high)
 
 
+def _weighted(values: Array, weights: Array | None) -> Array:
+    return values if weights is None else values * weights
+
+
 def of_columns(rows: Array) -> Summary:
-    """Summarise an array of shape (rows, features) for each feature, skipping NaN."""
-    size, features = rows.shape
-    if not size:
-        return Summary._make(np.full(features, field) for field in EMPTY)
-    # numpy is only fast along the axis that is contiguous, so make that the longer one.
-    rows = as_floats(np.asfortranarray(rows) if size > features else rows)
+    """Summarise each column of a 2-d array, skipping NaN."""
+    height, width = rows.shape
+    if not height:
+        return Summary._make(np.full(width, field) for field in EMPTY)
+    if height > width:  # numpy is only fast along the contiguous axis, so make that the longer one.
+        rows = np.asfortranarray(rows)
+    rows = as_floats(rows)
     with np.errstate(all="ignore"):
-        low, high, total = np.fmin.reduce(rows), np.fmax.reduce(rows), np.add.reduce(rows)
-        count = np.full(features, size)
-        missing = np.isnan(rows) if np.isnan(total).any() else None
-        if missing is not None:
-            count -= missing.sum(axis=0)
-            total = np.where(missing, 0.0, rows).sum(axis=0)
+        low = np.fmin.reduce(rows)
+        high = np.fmax.reduce(rows)
+        total = np.add.reduce(rows)
+        count = np.full(width, height)
+        is_nan = None
+        if np.isnan(total).any():
+            is_nan = np.isnan(rows)
+            count -= is_nan.sum(axis=0)
+            total = np.where(is_nan, 0.0, rows).sum(axis=0)
         divisor = np.maximum(count, 1)
         centre = np.fmin(np.fmax(total / divisor, low), high)
         deviations = rows - centre
-        if missing is not None:
-            deviations[missing] = 0.0
+        if is_nan is not None:
+            deviations[is_nan] = 0.0
         offset = np.add.reduce(deviations) / divisor
         squares = np.einsum("ij,ij->j", deviations, deviations)
-        squares = np.fmax(squares - count * offset * offset, 0.0 * squares)
+        floor = 0.0 * squares  # NaN where the squares overflowed, which `fmax` then leaves alone.
+        squares = np.fmax(squares - count * offset * offset, floor)
     return Summary(count, count.astype(np.float64), centre, offset, squares, low, high)
 
 
 def merge(left: Summary, right: Summary) -> Summary:
     """Merge two summaries of values."""
-    left, right = Summary(*left), Summary(*right)
-    if not (left.size and right.size):
-        return left if left.size else right
+    if not left.size:
+        return right
+    if not right.size:
+        return left
     heavy, light = (left, right) if left.weight >= right.weight else (right, left)
     weight = left.weight + right.weight
-    share = light.weight / weight
+    fraction = light.weight / weight
     if math.isinf(light.centre - heavy.centre):  # The means are further apart than float64 can say.
-        pooled = heavy.centre * (1 - share) + light.centre * share, 0.0, math.inf
+        centre = heavy.centre * (1 - fraction) + light.centre * fraction
+        offset = 0.0
+        squares = math.inf
     else:
-        pooled = pool(heavy, light, share)
-    low, high = extreme(min, left.low, right.low), extreme(max, left.high, right.high)
-    return Summary(left.size + right.size, weight, *pooled, low, high)
+        centre, offset, squares = pool(heavy, light, fraction)
+    low = extreme(min, left.low, right.low)
+    high = extreme(max, left.high, right.high)
+    return Summary(left.size + right.size, weight, centre, offset, squares, low, high)
 
 
 def merge_columns(left: Summary, right: Summary) -> Summary:
-    """Merge two column summaries of one shape."""
-    heavy, light = left, right = Summary(*left), Summary(*right)
-    swap = right.size > left.size
-    if swap.any():
-        heavy = Summary._make(np.where(swap, b, a) for a, b in zip(left, right))
-        light = Summary._make(np.where(swap, a, b) for a, b in zip(left, right))
+    """Merge two summaries of equally many columns."""
+    heavy = left
+    light = right
+    is_right_heavier = right.size > left.size
+    if is_right_heavier.any():
+        heavy = _where(is_right_heavier, right, left)
+        light = _where(is_right_heavier, left, right)
     weight = left.weight + right.weight
     with np.errstate(all="ignore"):
-        pooled = pool(heavy, light, light.weight / np.maximum(weight, 1.0))
-    low, high = np.fmin(left.low, right.low), np.fmax(left.high, right.high)
-    return Summary(left.size + right.size, weight, *pooled, low, high)
+        centre, offset, squares = pool(heavy, light, light.weight / np.maximum(weight, 1.0))
+    low = np.fmin(left.low, right.low)
+    high = np.fmax(left.high, right.high)
+    return Summary(left.size + right.size, weight, centre, offset, squares, low, high)
 
 
-def pool(heavy: Summary, light: Summary, share: Any) -> tuple[Any, Any, Any]:
-    """Chan's update. It starts from the heavier side, where the correction is the smaller."""
+def _where(condition: Array, chosen: Summary, otherwise: Summary) -> Summary:
+    return Summary._make(np.where(condition, *fields) for fields in zip(chosen, otherwise))
+
+
+def pool(heavy: Summary, light: Summary, fraction: Field) -> tuple[Field, Field, Field]:
+    """The centre, offset and squares of both, of whose weight `light` has `fraction`.
+
+    This is Chan's update. It starts from the heavier side, where the correction is the smaller.
+    """
     gap = (light.centre - heavy.centre) + (light.offset - heavy.offset)
-    move = gap * share
+    move = gap * fraction
     offset = heavy.offset + move
     centre = heavy.centre + offset
-    return (
-        centre,
-        offset - (centre - heavy.centre),
-        heavy.squares + light.squares + move * gap * heavy.weight,
-    )
+    rounded_away = offset - (centre - heavy.centre)
+    squares = heavy.squares + light.squares + move * gap * heavy.weight
+    return centre, rounded_away, squares
 
 
-def extreme(pick: Any, left: Any, right: Any) -> Any:
+def extreme(pick: Callable[[float, float], float], left: float, right: float) -> float:
     """`pick(left, right)`: an int if both are, else a float, whichever of the two wins."""
     winner = pick(left, right)
     return winner if type(left) is type(right) else as_float(winner)
 
 
-def mean(summary: Summary) -> Any:
-    """The mean, as a float or a new array."""
-    count, _, centre, offset, _, low, high = summary
-    if not isinstance(count, np.ndarray):
-        low, high = as_float(low), as_float(high)
-        return centre + offset if math.isfinite(low) and math.isfinite(high) else low + high
-    with np.errstate(all="ignore"):
-        return np.where(np.isfinite(low) & np.isfinite(high), centre + offset, low + high)
+def mean(summary: Summary) -> float:
+    """The mean of a summary of values, or NaN if it is empty."""
+    if _is_finite(summary):
+        return float(summary.centre + summary.offset)
+    # One infinity wins, and two of opposite signs give NaN, as they would in a sum.
+    return as_float(summary.low) + as_float(summary.high)
 
 
-def variance(summary: Summary, ddof: int) -> Any:
-    """The variance under frequency weights, as a float or a new array."""
-    count, weight, _, _, squares, low, high = summary
-    if not isinstance(count, np.ndarray):
-        finite = math.isfinite(as_float(low)) and math.isfinite(as_float(high))
-        # Weights that add up to ddof may round to just above it.
-        return squares / (weight - ddof) if finite and weight > ddof * (1 + 1e-12) else math.nan
+def variance(summary: Summary, ddof: int) -> float:
+    """The variance of a summary of values, with its weights as frequencies, or else NaN."""
+    if _is_finite(summary) and outweighs(summary, ddof):
+        return float(summary.squares / (summary.weight - ddof))
+    return math.nan
+
+
+def outweighs(summary: Summary, ddof: int) -> bool:
+    """Whether the weights add up to more than `ddof`, and by more than their rounding."""
+    return bool(summary.weight > ddof * (1 + 1e-12))
+
+
+def _is_finite(summary: Summary) -> bool:
+    return math.isfinite(as_float(summary.low)) and math.isfinite(as_float(summary.high))
+
+
+def column_means(columns: Summary) -> Array:
+    """The `mean` of each column, in a new array."""
     with np.errstate(all="ignore"):
-        defined = (weight > ddof) & np.isfinite(low) & np.isfinite(high)
-        return np.where(defined, squares / (weight - ddof), np.nan)
+        means: Array = columns.centre + columns.offset
+        infinities = columns.low + columns.high
+    return np.where(_finite_columns(columns), means, infinities)
+
+
+def column_variances(columns: Summary, ddof: int) -> Array:
+    """The `variance` of each column, in a new array."""
+    is_defined = _finite_columns(columns) & (columns.weight > ddof)
+    with np.errstate(all="ignore"):
+        return np.where(is_defined, columns.squares / (columns.weight - ddof), np.nan)
+
+
+def _finite_columns(columns: Summary) -> Array:
+    is_finite: Array = np.isfinite(columns.low) & np.isfinite(columns.high)
+    return is_finite

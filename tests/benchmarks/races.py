@@ -17,6 +17,7 @@ from stable_baselines3.common import logger as sb3_logger
 import rlmetrics as rlm
 from tests.benchmarks.devices import devices
 from tests.benchmarks.harness import Race
+from tests.benchmarks.moments import masked_moments
 from tests.benchmarks.trainers import SB3, add_all, record_all, trainers
 from tests.benchmarks.training import training
 
@@ -228,6 +229,7 @@ def off_the_fast_path():
 GROUPS = {
     "trainers": trainers,
     "headline": headline,
+    "moments": masked_moments,
     "peers": other_peers,
     "slow-paths": off_the_fast_path,
     "devices": devices,

@@ -34,8 +34,7 @@ def check_counts_once(comm, spread, splits_rows):
         logged(comm, [(collections.deque([array, array]), None)]),
         logged(None, [([TABLE, TABLE], None)]),
     )
-    assert_same(rlm.nanmean(array, comm), float(np.nanmean(TABLE, dtype=float)))
-    assert_same(rlm.nanmoments(array, comm), rlm.nanmoments(TABLE))
+    check_moments_count_once(comm, spread)
     assert_same(rlm.reduce_towers([{"x": array}], comm=comm), {"x": rlm.nanmean(TABLE)})
     normalizer = rlm.Normalizer(6, comm=comm)
     if splits_rows:
@@ -50,6 +49,35 @@ def check_counts_once(comm, spread, splits_rows):
     assert normalizer.moments.count.tolist() == [4, 4, 3, 4, 4, 4]
     assert_same(normalizer.moments.mean, np.nanmean(TABLE, axis=0, dtype=float))
     assert_same(logged(comm, [(array, None)], rlm.Concat())[0], {"x": TABLE})
+
+
+def check_moments_count_once(comm, spread):
+    array = spread(TABLE)
+    assert_same(rlm.nanmean(array, comm), float(np.nanmean(TABLE, dtype=float)))
+    holds_all = is_read_whole(array)
+    counts = np.arange(24).reshape(4, 6) % 3
+    on_every_rank = [(weight, weight) for weight in (None, 3, MASK, MASK[:, :1])]
+    for weight, whole in [*on_every_rank, (spread(MASK), MASK), (spread(counts), counts)]:
+        assert_same(rlm.nanmean(array, comm, weight=weight), rlm.nanmean(TABLE, weight=whole))
+        # With ddof=1, values that counted twice would give another deviation.
+        options = {"ddof": 1, "weight": weight}
+        assert_same(rlm.nanmoments(array, comm, **options), rlm.nanmoments(TABLE, weight=whole))
+        if holds_all:
+            wanted = rlm.standardize(TABLE, ddof=1, weight=whole)
+            assert_same(rlm.standardize(array, comm, **options), wanted)
+        else:
+            with pytest.raises(TypeError, match="pass this rank's own shard"):
+                rlm.standardize(array, comm, **options)
+    with pytest.raises(ValueError, match="not negative"):
+        rlm.nanmoments(array, comm, weight=spread(np.where(TABLE == 23, -1, 1)))
+
+
+def is_read_whole(array):
+    try:
+        rlm.Moments.of(array)
+    except TypeError:
+        return False
+    return True
 
 
 def check_the_cases(comm, values, total):
@@ -68,6 +96,13 @@ def check_the_cases(comm, values, total):
         rlm.standardize(values, comm)
     with pytest.raises(ValueError, match="Shard weight as the values are"):
         metrics.add({"x": np.ones(8)}, weight=values)
+    with pytest.raises(ValueError, match="Shard weight as the values are"):
+        rlm.nanmean(np.ones(8), comm, weight=values)
+    with pytest.raises(TypeError, match="weight is sharded over processes"):
+        rlm.standardize(np.ones(8), comm, weight=values)
+    # Each rank's own values count, under a weight that is replicated.
+    assert rlm.nanmoments(comm.rank, comm, weight=total).n == comm.size
+    assert_same(rlm.standardize([total, 2 * total], comm, ddof=1), np.array([-1, 1]) / 2**0.5)
 
 
 def on_jax(address, rank):
