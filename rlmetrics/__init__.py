@@ -35,6 +35,7 @@ __all__ = [
     "Metrics",
     "Min",
     "Moments",
+    "NanMoments",
     "Normalizer",
     "Partial",
     "Quantiles",
@@ -48,6 +49,7 @@ __all__ = [
     "ThreadComm",
     "TorchComm",
     "Tree",
+    "Values",
     "Window",
     "__version__",
     "all_tower_reduce",
@@ -64,6 +66,7 @@ __all__ = [
 ]
 
 _EXPORTS = {
+    "_base.arrays": ["Values"],
     "_reduction.partial": ["Partial"],
     "comm.collective": ["allgather_flat", "flatten_lists"],
     "comm.jax": ["JaxComm"],
@@ -72,7 +75,7 @@ _EXPORTS = {
     "comm.torch": ["TorchComm"],
     "intervals": ["Every", "EverySeconds", "contains_multiple", "count_multiples", "split_evenly"],
     "metrics": ["Metrics"],
-    "moments": ["Moments", "nanmean", "nanmoments", "standardize"],
+    "moments": ["Moments", "NanMoments", "nanmean", "nanmoments", "standardize"],
     "reducers.base": ["Reducer"],
     "reducers.basic": ["Max", "Mean", "Min", "Stats", "Sum"],
     "reducers.concat": ["Concat"],
@@ -100,6 +103,7 @@ _EXPORTS = {
 }
 
 if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a misspelled name.
+    from rlmetrics._base.arrays import Values
     from rlmetrics._reduction.partial import Partial
     from rlmetrics.comm.collective import allgather_flat, flatten_lists
     from rlmetrics.comm.jax import JaxComm
@@ -114,7 +118,7 @@ if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a miss
         split_evenly,
     )
     from rlmetrics.metrics import Metrics
-    from rlmetrics.moments import Moments, nanmean, nanmoments, standardize
+    from rlmetrics.moments import Moments, NanMoments, nanmean, nanmoments, standardize
     from rlmetrics.reducers.base import Reducer
     from rlmetrics.reducers.basic import Max, Mean, Min, Stats, Sum
     from rlmetrics.reducers.concat import Concat

@@ -26,7 +26,7 @@ PUBLIC = """
     CSV Checkpoints Communicator Concat Console DEFAULT_POLICY_ID Ema Episodes Every EverySeconds
     JSONL JaxComm LEARNER_INFO LEARNER_STATS_KEY Last LearnerInfoBuilder Lifetime LocalComm Logger
     Max Mean Metrics Min Moments Normalizer Partial Quantiles Rate Reducer Scaling Stats Sum
-    TensorBoard
+    TensorBoard NanMoments Values
     ThreadComm TorchComm Window all_tower_reduce allgather_flat contains_multiple count_multiples
     flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
     Tree check_split

@@ -57,6 +57,12 @@ def train(comm: rlm.Communicator, sinks: list[rlm.Sink]) -> tuple[str, float]:
     return rlm.__version__, rlm.nanmean(scaled, comm) + rlm.nanmoments([1, 2]).std
 
 
+def whiten(values: rlm.Values, mask: rlm.Values) -> npt.NDArray[Any]:
+    pooled: rlm.NanMoments = rlm.nanmoments(values, ddof=0, weight=mask)
+    middle = rlm.Moments.of(values).mean - rlm.nanmean(values, weight=mask)
+    return rlm.standardize(values, ddof=1, weight=mask) * pooled.std + middle
+
+
 def mistakes(metrics: rlm.Metrics, logger: rlm.Logger) -> None:
     metrics.add([1.0])  # type: ignore[arg-type]
     metrics.add({}, weight="2")  # type: ignore[arg-type]
@@ -74,3 +80,5 @@ def mistakes(metrics: rlm.Metrics, logger: rlm.Logger) -> None:
     rlm.Episodes(2, autoreset="next")  # type: ignore[arg-type]
     rlm.nanmean({"x": 1.0})  # type: ignore[arg-type]
     rlm.nanmean([1.0]).upper()  # type: ignore[attr-defined]
+    rlm.nanmean([1.0], weight={"x": 1})  # type: ignore[arg-type]
+    rlm.Moments.of([1.0]).std().upper()  # type: ignore[union-attr]
