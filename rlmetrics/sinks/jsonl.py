@@ -108,7 +108,10 @@ def _step_of(number: int, line: bytes) -> int:
     try:
         return whole_number("step", step)
     except (TypeError, ValueError):
-        raise FormatError(f'line {number} is not an object with a whole "step"') from None
+        cause = f'line {number} is not an object with a whole "step"'
+        if step is not None:
+            cause += f", since that is {reprlib.repr(step)}"
+        raise FormatError(cause) from None
 
 
 def _may_be_torn(line: bytes, follows_rows: bool) -> bool:

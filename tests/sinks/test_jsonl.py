@@ -64,3 +64,10 @@ def test_one_line_without_a_step_is_named(tmp_path, text, number):
     (tmp_path / "log").write_text(text)
     with pytest.raises(ValueError, match=f"line {number} is not .* Mend or remove that line"):
         rlm.JSONL(tmp_path / "log")({}, 2)
+
+
+@pytest.mark.parametrize(("step", "shown"), [('"1000"', "'1000'"), ("1.5", "1.5")])
+def test_a_step_that_is_no_whole_number_is_shown(tmp_path, step, shown):
+    (tmp_path / "log").write_text(f'{{"step": {step}}}\n')
+    with pytest.raises(ValueError, match=f"line 1 is not .* since that is {shown}. The file"):
+        rlm.JSONL(tmp_path / "log")({}, 2000)
