@@ -1,4 +1,7 @@
-"""How far a Logger has come, and the entries on time and memory that this gives each row."""
+"""How far a Logger has come, and the entries on time and memory that this gives each row.
+
+An interval here is the time between two logs.
+"""
 
 import math
 from collections.abc import Sequence

@@ -37,7 +37,7 @@ class _State(NamedTuple):
 
 
 class Logger:
-    """Turns each interval of a `Metrics` into one flat row, which rank 0 hands to the sinks.
+    """Turns what a `Metrics` gets between two logs into one flat row, for the sinks on rank 0.
 
     A sink that raises `OSError` gets a warning, and its rows again with the next; up to 1,000 are
     kept. Any other error is raised once the other sinks have the row. Leaving a `with` block calls
@@ -47,7 +47,7 @@ class Logger:
         metrics: What to reduce. Its communicator and its clock are the logger's too.
         sinks: Callables `sink(row, step)`, which may also have `close()` and `rewind(step)`. If the
             only files are CSVs, an array that they leave out gives one warning for its name.
-        start: The step at which the first interval begins, for `time/steps_per_second`.
+        start: The step at which the run begins, for the first row's `time/steps_per_second`.
         derive: Gets a copy of each row of `log`, on every rank, and returns None or a tree of
             entries to add or replace. Take ratios here, since the row is pooled already.
 
@@ -96,7 +96,7 @@ class Logger:
         self._state_box.value = _State(progress, [Outbox(sink) for sink in self._sinks])
 
     def log(self, step: SupportsInt) -> dict[str, Any]:
-        """End the interval, and hand its row to the sinks. Collective: one allgather.
+        """Reduce the values since the last `log` to a row, and write it. Collective: one allgather.
 
         If the reduction or `derive` raises, the values stay in the `Metrics`.
 
@@ -166,7 +166,7 @@ class Logger:
         return plain_row(row | plain_row(derived))
 
     def write(self, row: Tree, step: SupportsInt) -> None:
-        """Hand a finished row to the sinks on rank 0. It neither communicates nor ends an interval.
+        """Hand a finished row to the sinks on rank 0. It neither communicates nor reduces.
 
         Args:
             row: Names and values, nested or flat. Numbers and arrays of any shape are copied, and
@@ -219,7 +219,7 @@ class Logger:
             self._flush(rewind_now=True)
 
     def close(self) -> None:
-        """Write any waiting rows, and close all sinks. An unfinished interval is not logged.
+        """Write any waiting rows, and close all sinks. It does not call `log` a last time.
 
         Raises:
             OSError: If a sink still has unwritten rows. They are kept, and another `close` tries
