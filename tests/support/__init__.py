@@ -133,8 +133,15 @@ def started(*command, env=None, cwd=ROOT):
         try:
             yield process
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process)
+
+
+def kill_group(process):
+    if sys.platform == "win32":  # It has no process groups to signal, so only the leader ends.
+        process.kill()
+        return
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def run(*command, timeout=120, **options):
