@@ -6,7 +6,7 @@ import pytest
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.recipes.page import recipe
-from tests.support import NAN, need
+from tests.support import INF, NAN, need
 
 torch = need("torch")
 
@@ -36,6 +36,36 @@ def test_uneven_microbatches_give_the_means_of_one_batch():
     wanted = {"kl": KL[MASK].mean(), "max_ratio": RATIO[MASK].max(), "loss": LOSS[MASK].mean()}
     wanted |= {"reward": REWARD.mean(), "length": LENGTHS.mean(), "learning_rate": 1e-6}
     assert run_ranks(rank, 3) == [pytest.approx(wanted, rel=1e-12)] * 3
+
+
+def whitened_on_uneven_ranks(advantages, mask):
+    """Each of three ranks' result. The second has no sequences."""
+
+    def rank(comm):
+        rows = [slice(0, 1), slice(1, 1), slice(1, None)][comm.rank]
+        whiten = recipe("Whitening masked advantages", comm=comm)["whiten"]
+        return whiten(advantages[rows], mask[rows])
+
+    return run_ranks(rank, 3)
+
+
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.int64, torch.float32], ids=str)
+@pytest.mark.parametrize("padding", [1e6, NAN, INF])
+def test_advantages_are_whitened_by_the_tokens_of_all_ranks(mask_type, padding):
+    advantages = np.where(MASK, KL, padding).astype(np.float32)
+    parts = whitened_on_uneven_ranks(torch.tensor(advantages), torch.tensor(MASK).to(mask_type))
+    tokens = advantages[MASK].astype(np.float64)
+    wanted = np.zeros(MASK.shape)
+    wanted[MASK] = (tokens - tokens.mean()) / tokens.std(ddof=1)
+    assert {part.dtype for part in parts} == {torch.float32}
+    np.testing.assert_allclose(torch.cat(parts), wanted, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 5])
+def test_advantages_without_a_spread_whiten_to_zero(tokens):
+    mask = torch.arange(6).reshape(3, 2) < tokens
+    parts = whitened_on_uneven_ranks(torch.full((3, 2), 0.1), mask)
+    assert torch.cat(parts).tolist() == [[0, 0]] * 3
 
 
 @pytest.mark.parametrize("names", [[7, 3, 0, 12], ["a/b", "max", "min_c", "td_error"]])
