@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import rlmetrics as rlm
 from tests.support import ROOT, run
@@ -17,6 +18,9 @@ BLOCKS = [
     for heading, text in zip(_SECTIONS[1::2], _SECTIONS[2::2])
     for code in re.findall(r"```\w*\n(.*?)```", text, re.DOTALL)
 ]
+
+# The helpers that start processes end them by their process group.
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX process groups")
 
 
 def recipe(heading, **given):

@@ -2,16 +2,13 @@
 
 import functools
 import json
-import sys
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.recipes.page import job, recipe
+from tests.recipes.page import job, needs_posix, recipe
 from tests.support import need, need_installed
-
-needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX process groups")
 
 
 @needs_posix

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.recipes.page import job, logged
+from tests.recipes.page import job, logged, needs_posix
 from tests.support import IN_CI, free_port, need, run_together
 
 need("lightning")
@@ -13,7 +13,6 @@ training = need("tests.recipes.lightning_job")
 
 # Its advice on workers and logging intervals does not apply to runs this small.
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX process groups")
 
 
 def assert_describes(row, name, x):
@@ -32,6 +31,7 @@ def assert_fitted_resumed_and_tested(folder, steps_per_epoch):
     (test_row,) = logged(folder, "run/test.csv")
     assert_describes(test_row, "test_0", np.arange(8))
     assert "train/loss" not in test_row
+    assert test_row["iteration"] == 0
     return rows, test_row
 
 

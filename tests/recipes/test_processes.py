@@ -4,8 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from tests.recipes.page import job, logged
+from tests.recipes.page import job, logged, needs_posix
 from tests.support import need_installed, run_together
+
+pytestmark = needs_posix
 
 
 def test_tensor_parallel_replicas_count_once(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.recipes.page import logged, recipe
+from tests.recipes.page import logged, needs_posix, recipe
 from tests.support import Clock, need_installed, run_together
 
 RULES = {"steps": rlm.Lifetime(), "return": rlm.Window(6)}
@@ -100,7 +100,7 @@ def test_a_rate_is_over_the_whole_interval(tmp_path):
     assert logged(tmp_path)[0]["frames"] == 5
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX process groups")
+@needs_posix
 def test_two_gloo_ranks_outlive_rank_0(tmp_path):
     need_installed("torch")
     command = sys.executable, "-m", "tests.recipes.survivors_job"
