@@ -19,7 +19,7 @@ BLOCKS = [
     for code in re.findall(r"```\w*\n(.*?)```", text, re.DOTALL)
 ]
 
-# The helpers that start processes end them by their process group.
+# Only by its process group can a test end whatever a job has started.
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX process groups")
 
 
