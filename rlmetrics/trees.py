@@ -1,5 +1,7 @@
 """Walk nested dicts: what is a branch, what is a key, and what a key is called."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +27,7 @@ class _Attrs(Protocol):
     __attrs_attrs__: ClassVar[Any]
 
 
+# What `Metrics.add` takes: a mapping, a named tuple, or a dataclass or attrs instance.
 Tree = Mapping[Any, Any] | tuple[Any, ...] | _Dataclass | _Attrs
 
 MAX_DEPTH = 64
@@ -43,8 +46,12 @@ def children(node: Any, open_dataclasses: bool = True) -> Children | None:
     if isinstance(node, tuple):
         # Named tuples that are made in C, such as what `torch.max` returns, have no `_fields`.
         fields = getattr(node, "_fields", None) or getattr(node, "__match_args__", None)
-        return None if fields is None else zip(fields, node)
-    names = _field_names(node.__class__) if open_dataclasses else None
+        if fields is None:
+            return None
+        return zip(fields, node)
+    if not open_dataclasses:
+        return None
+    names = _field_names(node.__class__)
     if names is None:
         return None
     return [(name, getattr(node, name)) for name in names]
@@ -52,6 +59,7 @@ def children(node: Any, open_dataclasses: bool = True) -> Children | None:
 
 @functools.lru_cache(maxsize=256)
 def _field_names(kind: Any) -> list[str] | None:
+    """The fields of a dataclass or attrs class, unless it stands for a number or an array."""
     if hasattr(kind, "__array__") or issubclass(kind, Real | Sequence):
         return None
     if dataclasses.is_dataclass(kind):
@@ -75,10 +83,10 @@ def check_depth(path: AnyPath) -> None:
         )
 
 
-def plain_key(parent: Path, key: Any) -> str | int:
+def plain_key(parent: Path, key: object) -> str | int:
     """Return `key` as an exact `str` or `int`, so that enums and numpy keys can be stored."""
     if isinstance(key, str):
-        return str.__str__(key)
+        return str.__str__(key)  # For an enum, `str(key)` would give its name, not its value.
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return int(key)
     where = f" under {name_of(parent)!r}" if parent else ""
@@ -102,7 +110,10 @@ def _collect(
 ) -> None:
     for key, value in items:
         path = (*parent, plain_key(parent, key))
-        below = None if type(value) is float else children(value, open_dataclasses)
+        if type(value) is float:  # The usual leaf, which is spared the questions of `children`.
+            found.append((path, value))
+            continue
+        below = children(value, open_dataclasses)
         if below is None:
             found.append((path, value))
         else:

@@ -72,6 +72,16 @@ def test_a_struct_is_a_branch_except_to_flatten_tree(struct):
         metrics.add({"a": Update})
 
 
+@pytest.mark.parametrize("batch_size", [[], [2]])
+def test_a_string_in_a_tensordict_is_a_string(batch_size):
+    torch, tensordict = need("torch"), need("tensordict")
+    metrics = rlm.Metrics()
+    for loss in (1.0, 3.0):
+        tree = {"loss": torch.full(batch_size, loss), "phase": "train", "env": {"id": "Ant"}}
+        metrics.add(tensordict.TensorDict(tree, batch_size))
+    assert metrics.reduce() == {"loss": 2, "phase": "train", "env": {"id": "Ant"}}
+
+
 def test_a_struct_that_is_array_like_stays_a_leaf():
     @dataclasses.dataclass
     class Wrapped:

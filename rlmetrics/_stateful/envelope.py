@@ -17,13 +17,24 @@ FORMAT = 1
 _FIELDS = ("format", "kind", "rank", "size", "shared", "local", "extra")
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
+    """Return a short hash of JSON types, which does not depend on the order of their keys."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def seal(kind: str, comm: Communicator, *, shared: Any, local: Any, extra: Any) -> dict[str, Any]:
-    """Wrap encoded parts: what all ranks have alike, what this one has not shared, and the rest."""
+def seal(
+    kind: str, comm: Communicator, *, shared: object, local: object, extra: object
+) -> dict[str, Any]:
+    """Return the state that a `state_dict` gives, with its checksum.
+
+    Args:
+        kind: The name of the class whose state it is.
+        comm: Gives the rank that saves, and the size of its group.
+        shared: What all ranks have alike. Like the next two, it is made of JSON types.
+        local: The values that this rank has not shared yet, or something empty.
+        extra: Whatever else the class needs.
+    """
     state = {
         "format": FORMAT,
         "kind": kind,
@@ -36,7 +47,7 @@ def seal(kind: str, comm: Communicator, *, shared: Any, local: Any, extra: Any) 
     return {**state, "checksum": digest(state)}
 
 
-def check(kind: str, state: Any) -> None:
+def check(kind: str, state: object) -> None:
     """Raise unless `state` is a whole state of `kind` in a format that this release reads."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be what {kind}.state_dict() gave, got {describe(state)}.")
@@ -46,21 +57,27 @@ def check(kind: str, state: Any) -> None:
             f"This state has format {version}, which is newer than format {FORMAT}, the newest "
             "that this rlmetrics reads. Upgrade rlmetrics."
         )
-    if missing := [field for field in (*_FIELDS, "checksum") if field not in state]:
+    missing = [field for field in (*_FIELDS, "checksum") if field not in state]
+    if missing:
         raise ValueError(f"This state is damaged, or not of a {kind}: it lacks {missing}.")
-    try:
-        whole = state["checksum"] == digest({field: state[field] for field in _FIELDS})
-    except (TypeError, ValueError):
-        whole = False
-    if not whole:
+    if not _matches_checksum(state):
         raise ValueError("This state is damaged: its contents do not match its checksum.")
     if state["kind"] != kind:
         raise ValueError(f"This is the state of a {state['kind']}, not of a {kind}.")
 
 
-def deep_copy(original: T, state: Any, memo: dict[int, Any]) -> T:
+def _matches_checksum(state: Mapping[str, Any]) -> bool:
+    contents = {field: state[field] for field in _FIELDS}
+    try:
+        return bool(state["checksum"] == digest(contents))
+    except (TypeError, ValueError):  # The contents are no longer JSON types.
+        return False
+
+
+def deep_copy(original: T, state: object, memo: dict[int, Any]) -> T:
     """What `copy.deepcopy` would make of `original`, if its `__getstate__` gave `state`."""
-    twin = memo[id(original)] = object.__new__(type(original))
+    twin = object.__new__(type(original))
+    memo[id(original)] = twin  # First, since the state may refer back to the original.
     twin.__setstate__(copy.deepcopy(state, memo))  # type: ignore[attr-defined]
     return twin
 
@@ -73,7 +90,9 @@ def owns(state: Mapping[str, Any], comm: Communicator) -> bool:
 def warn_if_inexact(
     state: Mapping[str, Any], comm: Communicator, sharing_call: str, stacklevel: int = 3
 ) -> None:
-    if state["local"] and (not owns(state, comm) or comm.size < state["size"]):
+    """Warn if loading `state` here may lose values that `sharing_call` had not yet shared."""
+    has_fewer_ranks = comm.size < state["size"]
+    if state["local"] and (has_fewer_ranks or not owns(state, comm)):
         warnings.warn(
             f"Rank {comm.rank} of {comm.size} is loading a state in which rank {state['rank']} of "
             f"{state['size']} had values that it had not shared. They return on that rank alone, "
