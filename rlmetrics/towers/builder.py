@@ -1,5 +1,7 @@
 """Collect a learner's results step by step, as RLlib's class of the same name does."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -7,20 +9,43 @@ from typing import Any
 from rlmetrics._base.checks import describe, in_context, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
-from rlmetrics.towers._structure import copy_tree, fit, reduce_trees
+from rlmetrics.towers._structure import copy_tree, items_of, reduce_trees, union_example
 
 LEARNER_INFO = "learner"
 LEARNER_STATS_KEY = "learner_stats"
 DEFAULT_POLICY_ID = "default_policy"
 
-_is_tower = re.compile(r"tower_\d+").fullmatch
+_TOWER_KEY = re.compile(r"tower_\d+")
+
+_Step = dict[Any, Any] | None  # The result of one batch, copied and reduced over its towers.
 
 
 class LearnerInfoBuilder:
-    """Reduces each step over its towers, and in `finalize` over the steps.
+    """A drop-in for RLlib's class: it reduces each step over its towers, and then over the steps.
 
-    Top-level `td_error` is concatenated, keys that start with `min_` or `max_` take the extreme,
-    and the rest the mean. NaN is skipped, and each step counts once.
+    A step is the result of one batch. A top-level `td_error` is concatenated, a key that starts
+    with `min_` or `max_` takes the extreme, and any other the mean. These rules are RLlib's, and
+    are not those of `reduce_towers`:
+
+    - `q_max` and a nested `td_error` are averaged. `min_` is case-sensitive, and also catches
+      SAC's `min_qf_pi`, which is no extreme.
+    - A list or a tuple is reduced item by item and stays one, where `reduce_towers` pools its
+      items into one number.
+    - Each step counts once, whatever its batch size, so the result is a mean of means. There are
+      no weights or masks.
+
+    As in `reduce_towers`, NaN is skipped and nothing reports that.
+
+    Args:
+        num_devices: How many towers a step has, if it has any.
+        comm: The ranks whose steps `finalize` pools. None means this process alone.
+        keep_shapes: Whether the mean of arrays of one shape, across steps, has that shape, as in
+            RLlib's earlier releases. False gives one number, as today's RLlib does. Across towers
+            it is always one number.
+
+    Attributes:
+        num_devices: As given.
+        is_finalized: Whether `finalize` has returned, after which nothing can be added.
 
     >>> builder = LearnerInfoBuilder(num_devices=2)
     >>> builder.add_learn_on_batch_results({"tower_0": {"loss": 1}, "tower_1": {"loss": 3}})
@@ -28,17 +53,37 @@ class LearnerInfoBuilder:
     {'default_policy': {'loss': 2.0}}
     """
 
-    def __init__(self, num_devices: int = 1, *, comm: Communicator | None = None) -> None:
+    _keep_shapes = True  # For a builder that was pickled by a release without this option.
+
+    def __init__(
+        self, num_devices: int = 1, *, comm: Communicator | None = None, keep_shapes: bool = True
+    ) -> None:
         self.num_devices = whole_number("num_devices", num_devices, minimum=1)
         self.is_finalized = False
         self._comm = resolve(comm)
-        self._steps: dict[Any, list[Any]] = {}
-        self._examples: dict[Any, Any] = {}  # Lets the step that does not fit be the one to raise.
+        self._keep_shapes = keep_shapes
+        self._steps: dict[Hashable, list[_Step]] = {}
+        # For each policy, one step with all its keys so far. A step that clashes with it is
+        # refused as it is added, and so cannot make `finalize` fail.
+        self._examples: dict[Hashable, _Step] = {}
 
     def add_learn_on_batch_results(
         self, results: Mapping[Any, Any], policy_id: Hashable = DEFAULT_POLICY_ID
     ) -> None:
-        """Add one step: a result, or one under each of `tower_0` and on, with keys to lay over."""
+        """Add one step of one policy. A step that is refused changes nothing.
+
+        Args:
+            results: Nested numbers, arrays, tensors and strings, which are copied. If it has the
+                keys `tower_0` and on, one for each device, those are reduced to one result. Its
+                other keys then replace those of the towers, one by one under `learner_stats`.
+            policy_id: The key of this policy in what `finalize` returns.
+
+        >>> builder = LearnerInfoBuilder()
+        >>> builder.add_learn_on_batch_results({"max_q": 2, "td_error": [0.5]}, "agent")
+        >>> builder.add_learn_on_batch_results({"max_q": 7, "td_error": [1.5]}, "agent")
+        >>> builder.finalize()
+        {'agent': {'max_q': 7, 'td_error': array([0.5, 1.5])}}
+        """
         self._add({policy_id: results})
 
     def add_learn_on_batch_results_multi_agent(
@@ -47,69 +92,112 @@ class LearnerInfoBuilder:
         *,
         all_policies_results: Mapping[Any, Any] | None = None,
     ) -> None:
-        """Add one step for each policy, and skip `"batch_count"`. The keyword is RLlib's name."""
-        if results is not None and all_policies_results is not None:
-            raise TypeError("results and all_policies_results are one argument. Pass only one.")
-        results = _mapping("results", all_policies_results if results is None else results)
-        self._add({policy: step for policy, step in results.items() if policy != "batch_count"})
+        """Add one step of each of several policies, or of none if one is refused.
 
-    def _add(self, by_policy: dict[Any, Any]) -> None:
+        Args:
+            results: For each policy's id, what `add_learn_on_batch_results` takes. The key
+                `"batch_count"` is skipped.
+            all_policies_results: RLlib's name for `results`. Pass only one of the two.
+
+        >>> builder = LearnerInfoBuilder()
+        >>> builder.add_learn_on_batch_results_multi_agent({"a": {"loss": 1}, "batch_count": 64})
+        >>> builder.finalize()
+        {'a': {'loss': 1.0}}
+        """
+        if results is None:
+            results = all_policies_results
+        elif all_policies_results is not None:
+            raise TypeError("results and all_policies_results are one argument. Pass only one.")
+        by_policy = _as_dict("results", results)
+        self._add({policy: step for policy, step in by_policy.items() if policy != "batch_count"})
+
+    def finalize(self) -> dict[Any, Any]:
+        """Reduce each policy's steps, those of all ranks. Collective: one allgather.
+
+        Returns:
+            For each policy's id, one result with the structure of its steps, whose leaves are
+            Python numbers, strings and numpy arrays. It is the same on every rank.
+
+        >>> import numpy as np
+        >>> builder = LearnerInfoBuilder(keep_shapes=False)
+        >>> builder.add_learn_on_batch_results({"alpha": np.array([0.97])})
+        >>> builder.finalize()
+        {'default_policy': {'alpha': 0.97}}
+        """
+        ranks = exchange(
+            self._comm, "LearnerInfoBuilder.finalize", lambda: (self._steps, self._examples)
+        )
+        all_steps: dict[Hashable, list[_Step]] = {}
+        all_examples: dict[Hashable, _Step] = {}
+        for rank, (steps, examples) in enumerate(ranks):
+            for policy, example in examples.items():
+                try:
+                    all_examples[policy] = union_example(all_examples.get(policy), example)
+                except ValueError as error:
+                    raise in_context(f"Policy {policy!r} on rank {rank}", error) from None
+                all_steps.setdefault(policy, []).extend(steps[policy])
+        info = {
+            policy: reduce_trees(steps, keep_shapes=self._keep_shapes)
+            for policy, steps in all_steps.items()
+        }
+        self.is_finalized = True
+        return info
+
+    def _add(self, by_policy: dict[Hashable, object]) -> None:
         if self.is_finalized:
             raise RuntimeError("This LearnerInfoBuilder is finalized. Build a new one to add more.")
-        steps, examples = {}, {}
+        steps = {}
+        examples = {}
         for policy, results in by_policy.items():
             try:
-                steps[policy] = self._reduce_step(results)
-                examples[policy] = fit(self._examples.get(policy), steps[policy])
+                steps[policy] = _read_step(results, self.num_devices)
+                examples[policy] = union_example(self._examples.get(policy), steps[policy])
             except (TypeError, ValueError) as error:
                 raise in_context(f"Policy {policy!r}", error) from error
         self._examples.update(examples)
         for policy, step in steps.items():
             self._steps.setdefault(policy, []).append(step)
 
-    def _reduce_step(self, results: Mapping[Any, Any] | None) -> Any:
-        if results is None:
-            return None
-        _mapping("results", results)
-        found = {key for key in results if isinstance(key, str) and _is_tower(key)}
-        others = {k: copy_tree(value, (k,)) for k, value in results.items() if k not in found}
-        if not found:
-            return others
-        names = [f"tower_{index}" for index in range(self.num_devices)]
-        if found != set(names):
-            raise ValueError(f"num_devices is {self.num_devices}, but results has {sorted(found)}.")
-        towers = [results[name] for name in names]
-        for name, tower in zip(names, towers):
-            if tower is not None:
-                _mapping(name, tower)
-        step = reduce_trees(towers, keep_shape=False) or {}
-        stats = step.get(LEARNER_STATS_KEY), others.get(LEARNER_STATS_KEY)
-        if isinstance(stats[0], dict) and isinstance(stats[1], dict):
-            others[LEARNER_STATS_KEY] = _lay_over(*stats)
-        return _lay_over(step, others)
 
-    def finalize(self) -> dict[Any, Any]:
-        """Return each policy's result over the steps of all ranks. Collective: one allgather."""
-        call, pooled = "LearnerInfoBuilder.finalize", dict[Any, list[Any]]()
-        examples: dict[Any, Any] = {}
-        ranks = exchange(self._comm, call, lambda: (self._steps, self._examples))
-        for rank, (steps, rank_examples) in enumerate(ranks):
-            for policy, example in rank_examples.items():
-                try:
-                    examples[policy] = fit(examples.get(policy), example)
-                except ValueError as error:
-                    raise in_context(f"Policy {policy!r} on rank {rank}", error) from None
-                pooled.setdefault(policy, []).extend(steps[policy])
-        info = {policy: reduce_trees(steps, keep_shape=True) for policy, steps in pooled.items()}
-        self.is_finalized = True
-        return info
+def _read_step(results: object, num_devices: int) -> _Step:
+    if results is None:
+        return None
+    towers = {}
+    others = {}
+    for key, value in _as_dict("results", results).items():
+        if isinstance(key, str) and _TOWER_KEY.fullmatch(key):
+            towers[key] = value
+        else:
+            others[key] = copy_tree(value, (key,))
+    if not towers:
+        return others
+
+    step = _reduce_over_towers(towers, num_devices)
+    tower_stats = step.get(LEARNER_STATS_KEY)
+    other_stats = others.get(LEARNER_STATS_KEY)
+    if isinstance(tower_stats, dict) and isinstance(other_stats, dict):
+        others[LEARNER_STATS_KEY] = _updated(tower_stats, other_stats)
+    return _updated(step, others)
 
 
-def _mapping(name: str, value: object) -> Mapping[Any, Any]:
+def _reduce_over_towers(towers: dict[str, object], num_devices: int) -> dict[Any, Any]:
+    names = [f"tower_{index}" for index in range(num_devices)]
+    if set(towers) != set(names):
+        raise ValueError(f"num_devices is {num_devices}, but results has {sorted(towers)}.")
+    results = [_as_dict(name, towers[name]) for name in names if towers[name] is not None]
+    return reduce_trees(results, keep_shapes=False) or {}
+
+
+def _as_dict(name: str, value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a mapping, got {describe(value)}.")
-    return value
+    return items_of(value)
 
 
-def _lay_over(under: Any, over: Any) -> dict[Any, Any]:
-    return {**under, **{k: v for k, v in over.items() if v is not None or k not in under}}
+def _updated(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy of `old` with the items of `new`, except that a None replaces nothing."""
+    updated = dict(old)
+    for key, value in new.items():
+        if value is not None or key not in old:
+            updated[key] = value
+    return updated

@@ -1,58 +1,98 @@
 """RLlib's rules for the values under one path."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import as_array, as_rows, join, snapshot
+from rlmetrics._base.arrays import Array, Values, as_array, as_rows, join, snapshot
 from rlmetrics._base.checks import describe, in_context
 from rlmetrics._base.weights import present_blocks
 from rlmetrics.reducers.base import Reducer, merge_all
 from rlmetrics.reducers.basic import Max, Mean, Min
-from rlmetrics.trees import name_of
+from rlmetrics.trees import AnyPath, name_of
 
-TD_ERROR = ("td_error",)
+TD_ERROR = "td_error"
+TD_ERROR_PATH = (TD_ERROR,)  # RLlib concatenates it only at the top.
 
-_EXTREMES: dict[str, Min | Max] = {"min_": Min(), "max_": Max()}
-_MEAN, _MEAN_OF_ROWS = Mean(), Mean(axis=0)
-
-
-def extreme_for(key: Any) -> Min | Max | None:
-    return _EXTREMES.get(key[:4]) if isinstance(key, str) else None
-
-
-def reduce_leaf(path: tuple[Any, ...], leaves: Sequence[Any], *, keep_shape: bool) -> Any:
-    """Reduce `leaves`. With `keep_shape`, the mean of arrays of one shape has that shape."""
-    name = name_of(path)
-    leaves = [leaf for leaf in leaves if leaf is not None]
-    texts = [isinstance(leaf, str) for leaf in leaves]
-    if all(texts):
-        return snapshot(name, leaves[-1]) if leaves else None
-    if any(texts):
-        raise ValueError(f"{name!r} has both strings and numbers. Give one of them another key.")
-    arrays = [as_array(repr(name), leaf) for leaf in leaves]
-    if path == TD_ERROR:
-        try:
-            return join([as_rows(array) for array in arrays])
-        except ValueError as error:
-            raise in_context(repr(name), error) from None
-    reducer: Reducer = extreme_for(path[-1] if path else None) or _MEAN
-    shapes = {array.shape for array in arrays}
-    if keep_shape and reducer is _MEAN and len(shapes) == 1 and shapes != {()}:
-        rows = join([array[np.newaxis] for array in arrays])
-        return _MEAN_OF_ROWS.result(_MEAN_OF_ROWS.partial(rows, None))
-    blocks = present_blocks(join([array.reshape(-1) for array in arrays]))
-    partials = [reducer.partial(values, None) for values, _, _ in blocks if len(values)]
-    return reducer.result(merge_all(reducer, partials or [reducer.empty()]))
+MIN = Min()
+MAX = Max()
+_MEAN = Mean()
+_MEAN_OF_ROWS = Mean(axis=0)
 
 
-def all_tower_reduce(path: Sequence[Any], *tower_data: Any) -> Any:
-    """Reduce one leaf over towers by RLlib's rules, for `tree.map_structure_with_path`.
+def all_tower_reduce(path: Sequence[Any], *tower_data: Values | str | None) -> Any:
+    """Reduce one leaf over the towers by RLlib's rules, for `tree.map_structure_with_path`.
+
+    A top-level `td_error` is concatenated, a key that starts with `min_` or `max_` takes the
+    extreme, and any other the mean. So `q_max` and a nested `td_error` are averaged, unlike in
+    `reduce_towers`. Extremes and means skip NaN, and nothing reports that.
+
+    Args:
+        path: The keys from the top of the result down to this leaf.
+        *tower_data: Each tower's leaf: a number, an array of any shape, a string, or None, which
+            is skipped. The arrays of `td_error` may differ only in their first axis.
+
+    Returns:
+        A Python number, or an array for `td_error`. Strings give the last one, and no leaves None.
 
     >>> all_tower_reduce(("learner_stats", "max_q"), 2.0, float("nan"), 7.0)
     7.0
     """
     if not isinstance(path, tuple | list):
         raise TypeError(f"path must be a tuple of keys, got {describe(path)}.")
-    return reduce_leaf(tuple(path), tower_data, keep_shape=False)
+    return reduce_leaf(tuple(path), tower_data, keep_shapes=False)
+
+
+def reducer_for(key: object) -> Reducer:
+    """Return RLlib's rule for the last key of a path."""
+    if isinstance(key, str) and key.startswith("min_"):
+        return MIN
+    if isinstance(key, str) and key.startswith("max_"):
+        return MAX
+    return _MEAN
+
+
+def reduce_leaf(path: AnyPath, leaves: Sequence[object], *, keep_shapes: bool) -> object:
+    """Reduce `leaves`. With `keep_shapes`, the mean of arrays of one shape has that shape."""
+    name = name_of(path)
+    leaves = [leaf for leaf in leaves if leaf is not None]
+    if not leaves:
+        return None
+    is_string = [isinstance(leaf, str) for leaf in leaves]
+    if all(is_string):
+        return snapshot(name, leaves[-1])
+    if any(is_string):
+        raise ValueError(f"{name!r} has both strings and numbers. Give one of them another key.")
+
+    arrays = [as_array(repr(name), leaf) for leaf in leaves]
+    if path == TD_ERROR_PATH:
+        return join_td_errors(arrays)
+    reducer = reducer_for(path[-1]) if path else _MEAN
+    if keep_shapes and reducer is _MEAN and _share_a_shape(arrays):
+        rows = join([array[np.newaxis] for array in arrays])
+        return _MEAN_OF_ROWS.result(_MEAN_OF_ROWS.partial(rows, None))
+    return _reduce_elements(reducer, arrays)
+
+
+def join_td_errors(arrays: Sequence[Array]) -> Array:
+    """Concatenate along the first axis. A single number is one row."""
+    try:
+        return join([as_rows(array) for array in arrays])
+    except ValueError as error:
+        raise in_context(repr(TD_ERROR), error) from None
+
+
+def _share_a_shape(arrays: Sequence[Array]) -> bool:
+    """Whether all have one shape, which is not that of a single number."""
+    first = arrays[0]
+    return first.ndim > 0 and all(array.shape == first.shape for array in arrays)
+
+
+def _reduce_elements(reducer: Reducer, arrays: Sequence[Array]) -> object:
+    elements = join([array.reshape(-1) for array in arrays])
+    blocks = present_blocks(elements)
+    partials = [reducer.partial(block.values, None) for block in blocks if len(block.values)]
+    return reducer.result(merge_all(reducer, partials or [reducer.empty()]))

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 from unittest import mock
 
 import attrs
@@ -18,6 +19,15 @@ from tests.support import INF, NAN, assert_same, need, shared_error
 
 Pair = collections.namedtuple("Pair", "min_a b")
 
+# A builder with the one step {"y": 1.0}.
+PICKLED_BY_4D14783 = (
+    b"ccopy_reg\n_reconstructor\np0\n(crlmetrics.towers.builder\nLearnerInfoBuilder\np1"
+    b"\nc__builtin__\nobject\np2\nNtp3\nRp4\n(dp5\nVnum_devices\np6\nI1\nsVis_finalized\np7\nI"
+    b"00\nsV_comm\np8\ng0\n(crlmetrics.comm.protocol\nLocalComm\np9\ng2\nNtp10\nRp11\nsV_ste"
+    b"ps\np12\n(dp13\nVdefault_policy\np14\n(lp15\n(dp16\nVy\np17\nF1.0\nsassV_examples\np18\n"
+    b"(dp19\ng14\ng16\nssb."
+)
+
 
 @attrs.define
 class Box:
@@ -28,8 +38,8 @@ def towers(*results, **others):
     return {**{f"tower_{index}": result for index, result in enumerate(results)}, **others}
 
 
-def build(*steps, devices=1, comm=None):
-    builder = rlm.LearnerInfoBuilder(devices, comm=comm)
+def build(*steps, devices=1, **options):
+    builder = rlm.LearnerInfoBuilder(devices, **options)
     for step in steps:
         builder.add_learn_on_batch_results(step)
     return builder.finalize().get(rlm.DEFAULT_POLICY_ID)
@@ -40,6 +50,40 @@ def test_arrays_keep_their_shape_across_steps_but_not_across_towers():
     assert_same(build(a, b), {"x": np.array([2.0, 5.0]), "max_x": 1})
     assert_same(build(towers(a, b), devices=2), {"x": 3.0, "max_x": 1})
     assert build(b, {"x": np.ones(1)}) == {"x": 3}
+
+
+def test_without_keep_shapes_an_array_gives_one_number():
+    step = {"learner_stats": {"alpha_value": np.array([0.97])}, "td_error": np.ones(2)}
+    wanted = {"learner_stats": {"alpha_value": 0.97}, "td_error": np.ones(4)}
+    assert_same(build(step, step, keep_shapes=False), wanted)
+    assert_same(build(step, step)["learner_stats"], {"alpha_value": np.array([0.97])})
+    steps = [{"x": np.array([1.0, NAN])}, {"x": np.array([3.0, 5.0])}]
+    results = run_ranks(lambda comm: build(steps[comm.rank], comm=comm, keep_shapes=False), 2)
+    assert_same(results, [{"x": 3.0}] * 2)
+
+
+def test_a_builder_pickled_before_keep_shapes_keeps_them():
+    builder = pickle.loads(PICKLED_BY_4D14783)
+    builder.add_learn_on_batch_results({"x": np.array([3.0])})
+    assert_same(builder.finalize(), {"default_policy": {"x": np.array([3.0]), "y": 1.0}})
+
+
+def test_a_tensordict_is_a_step_a_tower_or_the_steps_of_all_policies():
+    torch, tensordict = need("torch"), need("tensordict")
+
+    def scalars(loss):
+        stats = {"max_q": torch.tensor(loss)}
+        return tensordict.TensorDict({"loss": torch.tensor(loss), "phase": "a", "s": stats}, [])
+
+    first, second = scalars(1.0), scalars(3.0)
+    wanted = {"loss": 2.0, "phase": "a", "s": {"max_q": 3.0}}
+    assert_same(build(first, second), wanted)
+    assert_same(build(towers(first, second), devices=2), wanted)
+    assert_same(build(tensordict.TensorDict(towers(first, second), []), devices=2), wanted)
+    builder = rlm.LearnerInfoBuilder()
+    for step in (first, second):
+        builder.add_learn_on_batch_results_multi_agent(tensordict.TensorDict({"p": step}, []))
+    assert_same(builder.finalize(), {"p": wanted})
 
 
 def test_each_step_counts_once():
@@ -76,6 +120,7 @@ def test_structures_keep_their_type():
     for result in (build(first, second), build(towers(first, second), devices=2)):
         assert result == wanted
         assert type(result["pair"]) is Pair
+        assert type(result["box"]) is Box
 
 
 @pytest.mark.parametrize("wrap", [lambda result: result, towers])

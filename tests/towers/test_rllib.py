@@ -1,6 +1,7 @@
 """The drop-in beside the installed RLlib's class."""
 
 import copy
+import math
 import warnings
 
 import numpy as np
@@ -31,9 +32,24 @@ def layouts(leaves):
     )
 
 
+def arrays_of(shape, dtype):
+    elements = st.lists(floats | st.just(NAN), min_size=math.prod(shape), max_size=math.prod(shape))
+    return elements.map(lambda values: np.array(values, dtype).reshape(shape))
+
+
 @given(st.data(), st.integers(0, 3), st.integers(1, 3))
 def test_equals_rllib_on_well_formed_results(data, devices, steps):
     leaves = [numbers, numbers, st.none(), *([vectors] if devices else [])]
+    assert_equals_rllib(data, devices, steps, leaves)
+
+
+@given(st.data(), st.integers(0, 3), st.integers(1, 3))
+def test_without_keep_shapes_it_equals_rllib_on_array_stats_too(data, devices, steps):
+    arrays = [arrays_of((1,), np.float32), arrays_of((2, 3), np.float64), vectors]
+    assert_equals_rllib(data, devices, steps, [*arrays, numbers], keep_shapes=False)
+
+
+def assert_equals_rllib(data, devices, steps, leaves, **options):
     stats = st.fixed_dictionaries(data.draw(st.dictionaries(names, layouts(leaves))))
     td_error = st.lists(floats, min_size=1, max_size=3).map(np.array)
     step = tower = st.fixed_dictionaries(
@@ -42,7 +58,8 @@ def test_equals_rllib_on_well_formed_results(data, devices, steps):
     if devices:
         extras = {"learner_stats": st.fixed_dictionaries({"kl": numbers}), "n": numbers}
         step = st.fixed_dictionaries({**{f"tower_{i}": tower for i in range(devices)}, **extras})
-    ours, theirs = rlm.LearnerInfoBuilder(devices or 1), rllib.LearnerInfoBuilder(devices or 1)
+    ours = rlm.LearnerInfoBuilder(devices or 1, **options)
+    theirs = rllib.LearnerInfoBuilder(devices or 1)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="ray")
         for _ in range(steps):
