@@ -47,13 +47,12 @@ def _summarise_about(centre: float, values: Array) -> Summary | None:
     """The fast path. None if there are no values, or they lie too far from `centre`."""
     with np.errstate(all="ignore"):
         if values.dtype == np.float16:  # numpy compares these many times more slowly.
-            values = values.astype(np.float32)
+            values = values.astype(np.float64)
         (nan_indices,) = np.isnan(values).nonzero()
         count = len(values) - len(nan_indices)
         if not count:
             return None
-        deviations = values.astype(np.float64)
-        deviations -= centre
+        deviations = _deviations(values, centre)
         deviations[nan_indices] = 0.0
         offset = float(np.add.reduce(deviations)) / count
         squares = float(np.add.reduce(np.square(deviations, out=deviations)))
@@ -64,3 +63,12 @@ def _summarise_about(centre: float, values: Array) -> Summary | None:
     if not 8 * correction <= squares < math.inf:
         return None
     return Summary(count, float(count), centre, offset, squares - correction, low, high)
+
+
+def _deviations(values: Array, centre: float) -> Array:
+    """`values - centre`, in a new float64 array."""
+    if values.dtype == np.float64:
+        return values - centre
+    deviations = values.astype(np.float64)  # A subtraction that also converts is slower than both.
+    deviations -= centre
+    return deviations
