@@ -24,12 +24,12 @@ def peak_memory() -> dict[str, int]:
 
 
 def _peak_resident_bytes() -> int | None:
+    if sys.platform == "win32":
+        return None
     # Linux's `ru_maxrss` survives exec, so it may be the peak of whatever launched this program.
     with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
         if match := re.search(rb"VmHWM:\s*([0-9]+) kB", status.read()):
             return int(match[1]) * 1024
-    if sys.platform == "win32":
-        return None
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and the others kB.
