@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import (
+    IN_CI,
     NAN,
     ROOT,
     free_port,
@@ -71,6 +72,8 @@ def test_rollouts_prints_the_pooled_numbers_however_it_runs():
 def test_rollouts_runs_from_an_installed_package(source, tmp_path):
     """Installs offline, with the build back end and the dependencies that are already here."""
     need_installed("hatchling")
+    if source == "git" and not IN_CI and shutil.which("git") is None:
+        pytest.skip("git is not installed")
     project, pip = tmp_path / "project", (sys.executable, "-m", "pip")
     offline = "--no-deps", "--no-build-isolation", "--no-index"
     shutil.copytree(

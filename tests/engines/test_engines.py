@@ -9,15 +9,21 @@ import pytest
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.engines import collective_job
-from tests.support import free_port, mpiexec, need, need_installed, run, run_together, torchrun
+from tests.support import (
+    free_port,
+    mpiexec,
+    need,
+    need_installed,
+    needs_mpi,
+    needs_signals,
+    run,
+    run_together,
+    torchrun,
+)
 
 JOB = "-m", "tests.engines.collective_job"
 GLOBAL = "-m", "tests.engines.global_job"
 INTERRUPTED = "-m", "tests.engines.interrupted_job"
-
-ON_WINDOWS = sys.platform == "win32"
-needs_mpi = pytest.mark.skipif(ON_WINDOWS, reason="the mpich wheel for Windows has no MPI")
-needs_signals = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no POSIX signals")
 
 
 def passed(output):

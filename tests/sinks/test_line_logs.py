@@ -2,18 +2,15 @@
 
 import builtins
 import os
-import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import NAN, ROOT, need
+from tests.support import NAN, ROOT, need, needs_permissions
 
 ROWS = [({"a": 1.5, "s": 'é,\n"x"'}, 10), ({"a": 2.5}, 20), ({"a": 3.5, "s": "z"}, 30)]
-
-needs_permissions = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 
 
 @pytest.fixture(params=[rlm.CSV, rlm.JSONL])

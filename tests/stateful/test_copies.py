@@ -13,7 +13,7 @@ import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.engines import scenario
 from tests.stored_subclasses import Count
-from tests.support import NAN, Clock, assert_same, need
+from tests.support import NAN, Clock, assert_same, need, needs_fork
 
 each_way = pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
@@ -90,6 +90,7 @@ def test_a_deep_copy_shares_a_communicator_that_cannot_be_pickled():
     assert run_ranks(rank, 2) == [{"x": 0.5}] * 2
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_can_use_what_another_thread_held_at_the_fork():
     class Slow:

@@ -14,7 +14,7 @@ import rlmetrics as rlm
 from rlmetrics._stateful import backlog
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import IN_CI, NAN, Clock, Counting, assert_same
+from tests.support import IN_CI, NAN, Clock, Counting, assert_same, needs_signals
 from tests.support.interrupts import ctrl_c_after, interrupt_at
 
 RULES = {
@@ -98,6 +98,7 @@ def test_an_interrupt_at_any_point_leaves_the_call_whole_or_undone(name, wrap):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@needs_signals
 @pytest.mark.parametrize("size", [1, 200])
 def test_real_signals_lose_no_value_and_split_no_call(size):
     rules, chooser = {"*": rlm.Lifetime()}, random.Random(0)
@@ -120,6 +121,7 @@ def test_real_signals_lose_no_value_and_split_no_call(size):
         assert left in ({"a": 1, "b": 1, "c": size, "d": size}, {})  # A drain's result can be lost.
 
 
+@needs_signals
 def test_ctrl_c_while_add_waits_for_another_thread():
     class Slow:
         def __array__(self, dtype=None, copy=None):

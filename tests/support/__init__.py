@@ -21,6 +21,12 @@ IN_CI = bool(os.environ.get("CI"))  # There, the slow tests run in their long fo
 NAN, INF = math.nan, math.inf
 MPIEXEC = Path(sys.executable).parent / "mpiexec"
 
+ON_WINDOWS = sys.platform == "win32"
+needs_fork = pytest.mark.skipif(ON_WINDOWS, reason="Windows cannot fork")
+needs_signals = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no POSIX signals")
+needs_permissions = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no POSIX permissions")
+needs_mpi = pytest.mark.skipif(ON_WINDOWS, reason="the mpich wheel for Windows has no MPI")
+
 
 def need(module):
     """Import an optional dependency. If it is missing the test skips, except in CI."""
@@ -137,7 +143,7 @@ def started(*command, env=None, cwd=ROOT):
 
 
 def kill_group(process):
-    if sys.platform == "win32":  # It has no process groups to signal, so only the leader ends.
+    if ON_WINDOWS:  # It has no process groups to signal, so only the leader ends.
         process.kill()
         return
     with contextlib.suppress(ProcessLookupError):

@@ -120,7 +120,14 @@ def joined(records):
 
 def exactly(flat):
     """A flat record in a form that tells 1 from 1.0 and True."""
-    return {name: repr(value) for name, value in flat.items()}
+    return {name: repr(with_wide_integers(value)) for name, value in flat.items()}
+
+
+def with_wide_integers(value):
+    """On Windows, numpy 1 makes int32 of Python's ints."""
+    if isinstance(value, np.ndarray) and value.dtype == np.dtype(int):
+        return value.astype(np.int64)
+    return value
 
 
 @pytest.mark.parametrize("mode", MODES)

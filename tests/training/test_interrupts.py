@@ -6,12 +6,11 @@ import itertools
 import json
 import random
 import signal
-import sys
 
 import pytest
 
 import rlmetrics as rlm
-from tests.support import IN_CI, need, through_json
+from tests.support import IN_CI, need, needs_signals, through_json
 from tests.support.interrupts import handler_at, interrupt_at
 
 Event = need("tensorboard.compat.proto.event_pb2").Event
@@ -153,7 +152,7 @@ def test_ctrl_c_loads_all_of_a_state_or_none():
     assert outcomes == {(1, 1), (2, 2)}
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX timer signals")
+@needs_signals
 @pytest.mark.timeout(120, method="thread")  # The default method needs SIGALRM for itself.
 def test_real_timer_signals(tmp_path):
     def handler(number, frame):

@@ -1,6 +1,5 @@
 import copy
 import multiprocessing
-import os
 import pickle
 import warnings
 
@@ -12,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks, shards
-from tests.support import INF, NAN, Seat, assert_same, shared_error, through_json
+from tests.support import INF, NAN, Seat, assert_same, needs_fork, shared_error, through_json
 
 
 def synced(rounds_by_rank, shape=()):
@@ -144,7 +143,7 @@ each_kind_of_copy = pytest.mark.parametrize(
             play_in_a_fork,
             id="fork",
             marks=[
-                pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows cannot fork"),
+                needs_fork,
                 pytest.mark.filterwarnings("ignore:.*fork"),
             ],
         ),

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics._stateful import envelope
 from rlmetrics.testing import run_ranks
-from tests.support import IN_CI, NAN, ROOT, Clock, Seat, need, through_json
+from tests.support import IN_CI, NAN, ROOT, Clock, Seat, need, needs_fork, through_json
 from tests.training.test_logger import DISK_FULL, Recorder
 
 
@@ -285,7 +285,7 @@ def test_a_deep_copy_shares_a_communicator_that_cannot_be_pickled(tmp_path):
     assert run_ranks(rank, 2) == [tmp_path / "model-000000000000", None]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*fork:RuntimeWarning")
 def test_a_forked_child_leaves_the_held_rows_to_its_parent(tmp_path):
     with logger_of(rlm.JSONL(tmp_path / "a")) as logger:
