@@ -12,13 +12,13 @@ from rlmetrics._base.arrays import Values
 from rlmetrics._base.checks import check_callable, describe
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.ledger import Ledger, with_worker_renamed
-from rlmetrics._reduction.names import Key
+from rlmetrics._reduction.names import NONE, Key
 from rlmetrics._reduction.partial import Partial, Source, check_same_rules, new_keys, unpack
+from rlmetrics._reduction.reading import check_step
 from rlmetrics._reduction.rules import Rule, Rules, View, label_of
 from rlmetrics._stateful import codec, envelope, forks, pooling, saving, worker
 from rlmetrics._stateful.feed import Box, Feed, Finish, LinkedState
 from rlmetrics._stateful.history import History
-from rlmetrics._stateful.holding import size_of_numbers
 from rlmetrics._stateful.locks import Lock
 from rlmetrics._stateful.timer import Timer
 from rlmetrics._stateful.worker import Interval, State
@@ -100,9 +100,12 @@ class Metrics:
         with self._lock.unheld():
             while self._state.backlog.is_full():
                 self._state = worker.with_room(self._state)
+            step = check_step(step)
+            if self._state.backlog.tables.take(tree, weight):
+                return
             call = self._state.reader.read(tree, weight, step, self._claim_for_call)
             if type(call) is Call and not call.others:  # Plain numbers need no copy or check.
-                self._state.backlog.append(call, size_of_numbers(len(call.values)))
+                self._state.backlog.append_numbers(tree, call)
             else:
                 self._state = worker.added(self._state, call)
 
@@ -343,10 +346,12 @@ class Metrics:
     def __repr__(self) -> str:
         with self._lock.unheld():
             state = self._state = worker.folded(self._state)
-        views: dict[str, list[View]] = {}
-        for key in [*state.interval.ledger.partials, *state.carried.partials]:
-            views.setdefault(key.name, []).append(state.rules.view(key))
-        labels = [f"{name!r}: {label_of(own_views)}" for name, own_views in views.items()]
+        keys = [*state.interval.ledger.partials, *state.carried.partials]
+        views: dict[str, list[View]] = {key.name: [] for key in keys}
+        for key in keys:
+            if key.kind != NONE:
+                views[key.name].append(state.rules.view(key))
+        labels = [f"{name!r}: {label_of(own) if own else None}" for name, own in views.items()]
         return "Metrics({" + ", ".join(labels) + "})"
 
 

@@ -33,8 +33,8 @@ class Framework(Protocol):
     def is_remote(self, array: Any) -> bool:
         """Whether it is global, on a device, or not yet computed."""
 
-    def as_number(self, value: Any) -> Any:
-        """A real scalar that is not remote as a Python number, and any other value as it is."""
+    def as_numbers(self, values: list[Any]) -> list[Any]:
+        """Any values, with its real scalars that are not remote turned into Python numbers."""
 
     def place(self, array: Any) -> Hashable:
         """Equal for arrays that can be stacked on their device."""

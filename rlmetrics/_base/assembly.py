@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_array, join
+from rlmetrics._base.arrays import NUMBER_TYPES, Array, as_array, join
 from rlmetrics._base.frameworks import is_remote
 from rlmetrics._base.regions import Pasted, Region, paste, shape_of, whole
 from rlmetrics._base.shares import Ranks, Share, as_share, has_remote_array, locate
@@ -19,7 +19,7 @@ def locate_weight(weight: Any) -> LocatedWeight:
     """Check as much of a weight as can be read without waiting."""
     if weight is None:
         return None
-    if type(weight) in (int, float) or not has_remote_array("weight", weight):
+    if type(weight) in NUMBER_TYPES or not has_remote_array("weight", weight):
         return check_weight(weight)
     share = as_share(locate("weight", weight, None))
     for piece in share.pieces:

@@ -77,10 +77,14 @@ def _where(layout: Any) -> tuple[bool, bool]:
     return layout.is_fully_addressable, all(each.platform == "cpu" for each in layout.device_set)
 
 
-def as_number(value: Any) -> Any:
-    if type(value).__name__ != "ArrayImpl" or value.shape or is_remote(value):
-        return value
-    return value if value.dtype.kind == "c" else np.asarray(value).item()
+def as_numbers(values: list[Any]) -> list[Any]:
+    return [np.asarray(value).item() if _is_ready_scalar(value) else value for value in values]
+
+
+def _is_ready_scalar(value: Any) -> bool:
+    if type(value).__name__ != "ArrayImpl":
+        return False
+    return not (value.shape or value.dtype.kind == "c" or is_remote(value))
 
 
 def place(array: Any) -> Hashable:

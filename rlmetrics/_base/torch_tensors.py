@@ -18,7 +18,7 @@ torch: Any = import_optional("torch", extra="torch")
 _is_cpu = operator.attrgetter("is_cpu")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _CPU_BUILD = hasattr(torch, "accelerator") and torch.accelerator.current_accelerator() is None
-_REAL_TYPES = frozenset(
+_REAL = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
     | {torch.bfloat16, torch.float16, torch.float32, torch.float64}
 )
@@ -77,13 +77,14 @@ def is_remote(array: Any) -> bool:
     return not (array.is_cpu and type(array) in _PLAIN)
 
 
-def as_number(value: Any) -> Any:
-    if type(value) in _PLAIN and value.is_cpu and value.dtype in _REAL_TYPES and not value.ndim:
-        try:
-            return value.item()
-        except RuntimeError:  # Such as inside `vmap`. Reading it as an array will say so.
-            pass
-    return value
+def as_numbers(values: list[Any]) -> list[Any]:
+    try:
+        return [
+            x.item() if type(x) in _PLAIN and x.is_cpu and not x.ndim and x.dtype in _REAL else x
+            for x in values
+        ]
+    except RuntimeError:  # Such as inside `vmap`. Reading it as an array will say so.
+        return values
 
 
 def place(array: Any) -> Hashable:

@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._base.arrays import BLOCK, Array, Shape, as_array, as_floats, widen
+from rlmetrics._base.arrays import (
+    BLOCK,
+    NUMBER_TYPES,
+    Array,
+    Shape,
+    as_array,
+    as_float,
+    as_floats,
+    widen,
+)
 
 
 class Weights(NamedTuple):
@@ -32,9 +41,14 @@ class Block(NamedTuple):
     nans: int = 0  # How many NaN were left out.
 
 
+def is_plain_weight(weight: Any) -> bool:
+    """Whether it is a number that needs no further check."""
+    return type(weight) in NUMBER_TYPES and 0 <= as_float(weight) < math.inf
+
+
 def check_weight(weight: Any) -> float | Weights:
     """Check a weight that can be read at once. An array may share its memory with the result."""
-    if type(weight) in (int, float) and 0 <= weight < 1e308:
+    if is_plain_weight(weight):
         return float(weight)
     array = as_array("weight", weight)
     if array.dtype.kind == "O":
@@ -64,6 +78,8 @@ def _check_range(array: Array) -> None:
 
 def check_weight_shape(what: str, shape: Shape, weight_shape: Shape) -> None:
     """Raise unless an array of weights gives each element of the values `what` its own."""
+    if weight_shape == shape:
+        return
     has_same_axes = len(weight_shape) == len(shape)
     broadcasts = all(size in (1, full) for size, full in zip(weight_shape, shape))
     if not (has_same_axes and broadcasts):

@@ -11,4 +11,5 @@
 
 `rules` and `patterns` choose each key's reducer, and `names` refuses keys that clash. Each module
 called `fast_*` is an accelerator, which changes no result and hands back whatever it cannot do.
+One more, `_stateful.fast_tables`, lives with the backlog that it fills.
 """

@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from rlmetrics._base.arrays import NUMBER_TYPES, floats_of
-from rlmetrics._base.weights import weighted_blocks
+from rlmetrics._base.weights import Block, weighted_blocks
 from rlmetrics._reduction.batches import Folded
 from rlmetrics._reduction.columns import Column
-from rlmetrics.reducers.basic import Mean, Total
+from rlmetrics.reducers.basic import Total
 
 
 def fold_column(column: Column) -> Folded | None:
     """The column's partial, or None unless it is a finite mean of numbers alone or arrays alone."""
     leaf = column.leaf
-    if not (leaf.rule.is_simple and all(type(view.reducer) is Mean for view in leaf.keys.values())):
+    if not leaf.rule.is_mean:
         return None
     types = set(map(type, column.values))
     try:
@@ -42,10 +42,11 @@ def _total_of_arrays(column: Column) -> Total:
     total_weight = 0.0
     with np.errstate(all="ignore"):
         for array, weight in zip(column.values, column.weights):
-            for values, weights, _ in weighted_blocks(array, weight):
+            blocks = [Block(array, None)] if weight is None else weighted_blocks(array, weight)
+            for values, weights, _ in blocks:
                 if weights is None:
-                    weighted_sum += float(np.add.reduce(values, dtype=np.float64))
-                    total_weight += len(values)
+                    weighted_sum += float(np.add.reduce(values, axis=None, dtype=np.float64))
+                    total_weight += values.size
                 else:
                     weighted_sum += float(np.add.reduce(values * weights))
                     total_weight += float(np.add.reduce(weights))

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._base.arrays import (
-    BLOCK,
     NUMBER_TYPES,
     WHOLE_TYPES,
     Array,
@@ -21,6 +20,7 @@ from rlmetrics._reduction.columns import Column
 from rlmetrics._reduction.names import NUMBER
 
 _NUMBERS = "numbers"
+_SMALL = 2048  # An array with more elements is worth a batch of its own.
 
 
 def runs_of(column: Column) -> Iterator[Column]:
@@ -39,7 +39,7 @@ def _sort_of(value: Any, weight: Weight) -> str | None:
     """Equal for values that can be joined, and None for one that cannot."""
     if type(value) in NUMBER_TYPES:
         return _NUMBERS
-    if type(value) is np.ndarray and value.size <= BLOCK and not isinstance(weight, Weights):
+    if type(value) is np.ndarray and value.size <= _SMALL and not isinstance(weight, Weights):
         return str(value.dtype.str)
     return None
 

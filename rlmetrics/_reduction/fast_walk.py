@@ -56,23 +56,22 @@ class KnownLeaves:
         return found
 
     def _walk(self, branch: _Branch, node: dict[Any, Any], skip_strings: bool, found: Walk) -> None:
-        types = set(map(type, node.values()))
-        if types <= self._leaf_types and _take_all(branch, node, found):
-            if not types <= NUMBER_TYPES:
-                found.unchecked.extend(range(len(found.values) - len(node), len(found.values)))
-            return
+        leaves, values, unchecked = found
+        simple = branch.simple
         for key, value in node.items():
-            if type(value) in NUMBER_TYPES and key in branch.simple:
-                found.leaves.append(branch.simple[key])
-                found.values.append(value)
+            if type(value) in self._leaf_types and key in simple:
+                if type(value) not in NUMBER_TYPES:
+                    unchecked.append(len(values))
+                leaves.append(simple[key])
+                values.append(value)
                 continue
             if type(key) is not str:
                 key = plain_key(branch.path, key)
             below = value if type(value) is dict else _as_dict(value)
             if below is None:
-                found.unchecked.append(len(found.values))
-                found.leaves.append(branch.leaves[key, kind_of(value, skip_strings)])
-                found.values.append(value)
+                unchecked.append(len(values))
+                leaves.append(branch.leaves[key, kind_of(value, skip_strings)])
+                values.append(value)
             elif below:
                 self._walk(branch.branches[key], below, skip_strings, found)
 
@@ -80,14 +79,3 @@ class KnownLeaves:
 def _as_dict(node: Any) -> dict[Any, Any] | None:
     items = children(node)
     return None if items is None else dict(items)
-
-
-def _take_all(branch: _Branch, node: dict[Any, Any], found: Walk) -> bool:
-    """Take a whole dict of numbers or arrays with no loop in Python, if its rules are simple."""
-    try:
-        leaves = list(map(branch.simple.__getitem__, node))
-    except KeyError:
-        return False
-    found.leaves.extend(leaves)
-    found.values.extend(node.values())
-    return True

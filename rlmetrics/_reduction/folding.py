@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlmetrics._base.checks import in_context
-from rlmetrics._reduction import fast_means, fast_runs, fast_tables
+from rlmetrics._reduction import fast_columns, fast_means, fast_runs
 from rlmetrics._reduction.batches import Folded, fold_value
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.columns import Column, columns_of
@@ -17,7 +17,7 @@ def fold(calls: Sequence[Call]) -> Ledger:
     """The ledger of these calls alone, which shares no array with them."""
     partials: dict[Key, Any] = {}
     nans: dict[str, int] = {}
-    for column in fast_tables.columns_of(calls) or columns_of(calls):
+    for column in fast_columns.columns_of(calls) or columns_of(calls):
         try:
             folded = fast_means.fold_column(column) or _fold_column(column)
         except Exception as error:

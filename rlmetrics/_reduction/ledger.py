@@ -32,9 +32,8 @@ class Ledger(NamedTuple):
 
 def merge(rules: Rules, ledgers: Sequence[Ledger], places: Sequence[str] = ()) -> Ledger:
     """Merge ledgers in order. An error names the key, and the place of the ledger if it has one."""
-    first, *later = ledgers or [Ledger()]
-    partials = dict(first.partials)
-    tables = [ledger.partials for ledger in later]
+    first, *tables = [ledger.partials for ledger in ledgers if ledger.partials] or [{}]
+    partials = dict(first)
     for key, column in (fast_merges.by_key(tables) or _by_key(tables)).items():
         if key in partials:
             column = [partials[key], *column]

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rlmetrics._base.plain_tuples import without_names
 from rlmetrics._reduction.ledger import Ledger, merge, with_worker_renamed
 from rlmetrics._reduction.names import NUMBER, Key, Names
 from rlmetrics._reduction.rules import Labels, Rules, label_for
@@ -36,7 +37,8 @@ class Partial:
         ledger = self._ledger
         keys = [tuple(key) for key in ledger.partials]
         header = pickle.dumps((keys, self._labels), pickle.HIGHEST_PROTOCOL)
-        return _unpickle, (header, list(ledger.partials.values()), ledger.nans, ledger.seconds)
+        partials = [without_names(partial) for partial in ledger.partials.values()]
+        return _unpickle, (header, partials, ledger.nans, ledger.seconds)
 
     def __repr__(self) -> str:
         return f"<partial of {len(self._ledger.partials)} keys, for Metrics.merge>"

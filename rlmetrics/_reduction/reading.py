@@ -27,13 +27,12 @@ class Reader:
         self._known = KnownLeaves()
 
     def read(
-        self, tree: Any, weight: Any, step: Any, claim: Callable[[list[Key]], None]
+        self, tree: Any, weight: Any, step: int, claim: Callable[[list[Key]], None]
     ) -> Call | RemoteCall:
         """Check one call, and wait for no device.
 
         `claim` raises if the call's keys clash with others. It is not asked twice about a key.
         """
-        step = NO_STEP if step is None else _check_step(step)
         weight = locate_weight(weight)
         skip_strings = weight == 0
         found = self._known.walk(tree, skip_strings)
@@ -62,7 +61,9 @@ def _has_remote_values(found: Walk) -> bool:
     return False
 
 
-def _check_step(step: Any) -> int:
+def check_step(step: Any) -> int:
+    if step is None:
+        return NO_STEP
     number = whole_number("step", step)
     if not NO_STEP < number <= _LARGEST_STEP:
         raise ValueError(f"step must fit in 64 bits, got {number}.")

@@ -40,16 +40,19 @@ class CheckedRule(NamedTuple):
     views: dict[str | None, View]
     is_built_in: bool  # No reducer can fail, so its work may be put off.
     is_simple: bool  # It is built in, and no reducer cares about the shape or dtype of a value.
+    is_mean: bool  # It is simple, and has only means.
     takes_weights: bool
 
     @classmethod
     def of(cls, *views: View) -> "CheckedRule":
         forms = {view.traits.form for view in views}
         is_built_in = all(view.reducer._is_built_in() for view in views)
+        is_simple = is_built_in and forms == {Form.VALUES}
         return cls(
             views={view.name: view for view in views},
             is_built_in=is_built_in,
-            is_simple=is_built_in and forms == {Form.VALUES},
+            is_simple=is_simple,
+            is_mean=is_simple and all(type(view.reducer) is Mean for view in views),
             takes_weights=forms != {Form.RAW},
         )
 

@@ -1,15 +1,21 @@
 """The calls that wait to be folded, and the bounds on them."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from rlmetrics._base.arrays import Shape
 from rlmetrics._reduction.calls import Call
-from rlmetrics._reduction.ledger import Ledger
+from rlmetrics._reduction.folding import fold
+from rlmetrics._reduction.ledger import Ledger, merge
 from rlmetrics._reduction.names import Key
-from rlmetrics._reduction.remote import RemoteCall
+from rlmetrics._reduction.remote import RemoteCall, fetch_or_drop
 from rlmetrics._reduction.rules import Rules
-from rlmetrics._stateful.holding import size_of
+from rlmetrics._stateful.fast_tables import Table, Tables
+from rlmetrics._stateful.holding import size_of, size_of_numbers
+
+Waiting = Call | RemoteCall | Table  # A table stands for many calls.
 
 _BYTES = 1 << 20
 _BYTES_PER_KEY = 2048
@@ -31,29 +37,53 @@ def limit_for(rules: Rules, ledger: Ledger) -> int:
     return max(_BYTES, _BYTES_PER_KEY * len(ledger.partials), _BYTES_PER_KEPT_VALUE * kept)
 
 
+def ledger_of(rules: Rules, waiting: Sequence[Waiting]) -> Ledger:
+    """Read and fold calls that have waited. Those that turn out to be bad become its faults."""
+    ledgers = []
+    for are_tables, run in itertools.groupby(waiting, lambda item: type(item) is Table):
+        items: list[Any] = list(run)
+        if are_tables:
+            ledgers += [table.fold() for table in items]
+        else:
+            calls, faults = fetch_or_drop(items, rules)
+            ledgers.append(fold(calls)._replace(faults=faults))
+    return merge(rules, ledgers)
+
+
 class Backlog:
     """Checked calls with arrays of their own, oldest first. A fold replaces it with a new one."""
 
     def __init__(
         self,
         limit: int = 0,
-        calls: Iterable[Call | RemoteCall] = (),
+        calls: Iterable[Waiting] = (),
         row_shapes: Mapping[Key, Shape] = {},
     ) -> None:
         self.limit = max(limit, _BYTES)
         self.row_shapes = row_shapes  # For each key that has rows among the calls.
-        self.calls: list[Call | RemoteCall] = []
+        self.tables = Tables()
         self.remote_calls = 0
+        self.calls: list[Waiting] = []
         self._size = 0
         for call in calls:
-            self.append(call, size_of(call))
+            self.append(call)
 
-    def append(self, call: Call | RemoteCall, size: int) -> None:
+    def append(self, call: Waiting) -> None:
         # The call comes last. If Ctrl-C keeps it out, counts that are too high do no harm.
-        self._size += size
+        self._size += call.size() if isinstance(call, Table) else size_of(call)
         if type(call) is RemoteCall:
             self.remote_calls += 1
         self.calls.append(call)
+
+    def append_numbers(self, tree: Any, call: Call) -> None:
+        """Append a call of plain numbers, which may start a table for more trees like its own."""
+        table = self.tables.new_table(tree, call)
+        self._size += size_of_numbers(len(call.values))
+        if table is None:
+            self.calls.append(call)
+        else:
+            self.calls.append(table)
+            self.tables.open(tree, table)
 
     def with_row_shapes(self, shapes: Mapping[Key, Shape]) -> "Backlog":
         """A copy that also has these shapes."""
@@ -63,6 +93,7 @@ class Backlog:
         return twin
 
     def is_full(self) -> bool:
+        size = self._size + self.tables.size
         if self.remote_calls:
-            return self.remote_calls >= _MOST_REMOTE_CALLS or self._size >= _MOST_REMOTE_BYTES
-        return self._size >= self.limit
+            return self.remote_calls >= _MOST_REMOTE_CALLS or size >= _MOST_REMOTE_BYTES
+        return size >= self.limit

@@ -6,7 +6,7 @@ the backlog, the claimed names, and the reader's memory of them.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from rlmetrics._reduction.calls import Call
@@ -14,9 +14,9 @@ from rlmetrics._reduction.folding import fold
 from rlmetrics._reduction.ledger import Ledger, check_rows, merge
 from rlmetrics._reduction.names import NUMBER, Key, Names
 from rlmetrics._reduction.reading import Reader
-from rlmetrics._reduction.remote import RemoteCall, fetch_now, fetch_or_drop
+from rlmetrics._reduction.remote import RemoteCall, fetch_now
 from rlmetrics._reduction.rules import Rules
-from rlmetrics._stateful.backlog import Backlog, limit_for
+from rlmetrics._stateful.backlog import Backlog, ledger_of, limit_for
 from rlmetrics._stateful.history import History
 from rlmetrics._stateful.holding import held, size_of
 from rlmetrics._stateful.row_shapes import new_row_shapes
@@ -86,8 +86,7 @@ def added(state: State, call: Call | RemoteCall) -> State:
     ledgers = [state.carried, state.interval.ledger]
     if shapes := new_row_shapes(state.rules, call, backlog.row_shapes, ledgers):
         state = state._replace(backlog=backlog.with_row_shapes(shapes))
-    call = held(call)
-    state.backlog.append(call, size_of(call))
+    state.backlog.append(held(call))
     return state
 
 
@@ -109,24 +108,19 @@ def folded(state: State) -> State:
     """The state with an empty backlog."""
     if not state.backlog.calls:
         return state
-    return _with_ledger(state, _ledger_of(state.backlog.calls, state.rules))
+    return _with_ledger(state, ledger_of(state.rules, state.backlog.calls))
 
 
 def with_room(state: State) -> State:
     """The state with a backlog that is less full."""
     backlog = state.backlog
     if not backlog.remote_calls:
-        return _with_ledger(state, _ledger_of(backlog.calls, state.rules))
+        return folded(state)
     # The older half has most likely been computed by now.
     half = max(len(backlog.calls) // 2, 1)
-    state = _with_ledger(state, _ledger_of(backlog.calls[:half], state.rules))
+    state = _with_ledger(state, ledger_of(state.rules, backlog.calls[:half]))
     rest = Backlog(state.backlog.limit, backlog.calls[half:], backlog.row_shapes)
     return state._replace(backlog=rest)
-
-
-def _ledger_of(calls: Sequence[Call | RemoteCall], rules: Rules) -> Ledger:
-    fetched, faults = fetch_or_drop(calls, rules)
-    return fold(fetched)._replace(faults=faults)
 
 
 def _with_ledger(state: State, later: Ledger) -> State:

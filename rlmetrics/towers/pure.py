@@ -19,6 +19,7 @@ from rlmetrics._reduction.results import settle
 from rlmetrics._reduction.rules import Rule, Rules
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
+from rlmetrics.reducers.base import NO_STEP
 from rlmetrics.reducers.concat import Concat
 from rlmetrics.trees import Tree
 
@@ -88,7 +89,7 @@ def _read_towers(
     for index, (tower, weight) in enumerate(zip(towers, weights)):
         claim = functools.partial(names.claim, where=f"in tower {index}")
         try:
-            calls.append(reader.read(tower, weight, None, claim))
+            calls.append(reader.read(tower, weight, NO_STEP, claim))
         except (TypeError, ValueError) as error:
             raise in_context(f"Tower {index}", error) from error
     return calls

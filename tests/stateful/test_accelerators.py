@@ -14,16 +14,16 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics._reduction import (
+    fast_columns,
     fast_masks,
     fast_means,
     fast_merges,
     fast_runs,
     fast_scalars,
-    fast_tables,
     fast_walk,
     partial,
 )
-from rlmetrics._stateful import backlog
+from rlmetrics._stateful import backlog, fast_tables
 from tests.support import INF, NAN, Clock, assert_same, need
 
 REDUCERS = [
@@ -84,9 +84,10 @@ def decline(*_):
 # For each accelerator: where it is, and a stand-in that leaves all its work to the plain path.
 ACCELERATORS = {
     "walk": (fast_walk.KnownLeaves, "walk", decline),
-    "scalars": (fast_scalars, "with_numbers", lambda walk: walk),
+    "scalars": (fast_scalars, "as_numbers", lambda values: values),
     "masks": (fast_masks, "selected", decline),
-    "tables": (fast_tables, "columns_of", decline),
+    "tables": (fast_tables.Tables, "new_table", decline),
+    "columns": (fast_columns, "columns_of", decline),
     "means": (fast_means, "fold_column", decline),
     "runs": (fast_runs, "fold_run", decline),
     "merges": (fast_merges, "by_key", decline),
