@@ -1,7 +1,7 @@
 """Find where two results differ by more than rounding."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -56,12 +56,22 @@ def differences(
     """Yield the differences in the order of the keys of `wanted`."""
     if isinstance(got, dict) and isinstance(wanted, dict):
         yield from _in_dicts(got, wanted, tolerance, path)
-    elif isinstance(got, list) and isinstance(wanted, list):
-        yield from _in_dicts(dict(enumerate(got)), dict(enumerate(wanted)), tolerance, path)
     elif isinstance(got, np.ndarray) and isinstance(wanted, np.ndarray):
         yield from _in_arrays(got, wanted, tolerance, path)
+    elif _has_rows(got) and _has_rows(wanted):
+        yield from _in_dicts(_by_row(got), _by_row(wanted), tolerance, path)
     elif isinstance(got, np.ndarray) or isinstance(wanted, np.ndarray) or got != wanted:
         yield Difference(_place(path), _show(got), _show(wanted))
+
+
+def _has_rows(value: Result) -> TypeGuard[list[Result] | Array]:
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _by_row(rows: list[Result] | Array) -> dict[int, Result]:
+    if isinstance(rows, list):
+        return dict(enumerate(rows))
+    return {index: np.asarray(row) for index, row in enumerate(rows)}
 
 
 def _in_dicts(

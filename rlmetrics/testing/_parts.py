@@ -56,7 +56,9 @@ def _is_array(node: Any) -> bool:
 
 def cut(batch: Any, rows: slice) -> Any:
     """Return a copy of some rows of a checked batch, which a rank is free to change in place."""
-    if isinstance(batch, list) or _is_array(batch):
+    if isinstance(batch, list):
+        return type(batch)(_copied(batch[rows]))
+    if _is_array(batch):
         return _copied(batch[rows])
     fields = children(batch)
     if fields is None:
@@ -64,16 +66,19 @@ def cut(batch: Any, rows: slice) -> Any:
     return _with_fields(batch, {key: cut(child, rows) for key, child in fields})
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any, ancestors: frozenset[int] = frozenset()) -> Any:
     """Copy arrays and containers. `copy.deepcopy` would refuse a tensor that is part of a graph."""
     if _is_array(value):
         return value.clone() if hasattr(value, "clone") else copy.deepcopy(value)
+    if id(value) in ancestors:  # Such as a step that refers back to its episode.
+        return value
+    ancestors = ancestors | {id(value)}
     if type(value) in (list, tuple):
-        return type(value)(_copied(item) for item in value)
+        return type(value)(_copied(item, ancestors) for item in value)
     fields = children(value)
     if fields is None:
         return value
-    return _with_fields(value, {key: _copied(child) for key, child in fields})
+    return _with_fields(value, {key: _copied(child, ancestors) for key, child in fields})
 
 
 def _with_fields(node: Any, fields: dict[Any, Any]) -> Any:

@@ -161,6 +161,7 @@ def test_each_rank_is_empty_in_some_split_and_has_one_row_in_another():
         (np.eye(2), np.ones((2, 2)), "the result at [0, 1] is 1.0 on rank 1, but 0.0 in"),
         ([1, 1], [1], "[1] of shape (1,) on rank 1, but [1, 1] of shape (2,) in"),
         (np.ones(1), 1.0, "of shape (1,) in"),
+        ([1.0, None], [1.0, 2.0], "'1' is 2.0 on rank 1, but None in"),
         ([{"a": 1}, "x"], [{"a": 2}, "x"], "'0/a' is 2"),
         (np.array(["a", "b"]), np.array(["a", "c"]), "'1' is 'c'"),
         (Pair(1, 2), Pair(1, 3), "'shape' is 3"),
@@ -227,6 +228,7 @@ STRUCTURES = {
 }
 ARRAYS = {
     "list": list,
+    "subclass of list": type("Rewards", (list,), {}),
     "numpy": np.array,
     "torch": lambda values: need("torch").tensor(values, requires_grad=True) * 1,
     "jax": lambda values: need("jax.numpy").array(values),
@@ -263,6 +265,12 @@ def test_a_tensordict_is_cut_by_its_batch():
 def test_a_list_is_cut_by_its_items_whatever_they_are():
     episodes = [{"rewards": [1, 2]}, {"rewards": []}, ("a", np.ones(2)), None, "text"]
     check_split(lambda part, comm: rlm.allgather_flat(part, comm), episodes)
+
+
+def test_an_item_may_refer_back_to_itself():
+    episode = {"return": 1.0}
+    episode["steps"] = [{"episode": episode}]
+    check_split(lambda part, comm: rlm.nanmean([item["return"] for item in part], comm), [episode])
 
 
 def test_code_may_change_its_part_in_place():
