@@ -41,12 +41,14 @@ __all__ = [
     "Quantiles",
     "Rate",
     "Reducer",
+    "Rule",
     "Scaling",
     "Sink",
     "Stats",
     "Sum",
     "TensorBoard",
     "ThreadComm",
+    "Timer",
     "TorchComm",
     "Tree",
     "Values",
@@ -68,6 +70,8 @@ __all__ = [
 _EXPORTS = {
     "_base.arrays": ["Values"],
     "_reduction.partial": ["Partial"],
+    "_reduction.rules": ["Rule"],
+    "_stateful.timer": ["Timer"],
     "comm.collective": ["allgather_flat", "flatten_lists"],
     "comm.jax": ["JaxComm"],
     "comm.protocol": ["Communicator", "LocalComm"],
@@ -105,6 +109,8 @@ _EXPORTS = {
 if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a misspelled name.
     from rlmetrics._base.arrays import Values
     from rlmetrics._reduction.partial import Partial
+    from rlmetrics._reduction.rules import Rule
+    from rlmetrics._stateful.timer import Timer
     from rlmetrics.comm.collective import allgather_flat, flatten_lists
     from rlmetrics.comm.jax import JaxComm
     from rlmetrics.comm.protocol import Communicator, LocalComm

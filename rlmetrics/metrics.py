@@ -10,9 +10,11 @@ from typing import Any, SupportsInt, TypeVar
 
 from rlmetrics._base.arrays import Values
 from rlmetrics._base.checks import check_callable, describe
+from rlmetrics._base.compiling import uncompiled
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.ledger import Ledger, with_worker_renamed
 from rlmetrics._reduction.names import NONE, Key
+from rlmetrics._reduction.nested_rules import advice_on_rules
 from rlmetrics._reduction.partial import Partial, Source, check_same_rules, new_keys, unpack
 from rlmetrics._reduction.reading import check_step
 from rlmetrics._reduction.rules import Rule, Rules, View, label_of
@@ -31,6 +33,13 @@ T = TypeVar("T")
 # The attributes that a copy builds anew. It takes all others along, a subclass's among them.
 _REBUILT = ("_state", "_worker", "_lock", "_outer_lock")
 
+_COPY_WARNING = (
+    "This Metrics is a copy (a pickle, a deep copy or a forked child's), and drain() returns "
+    "values that it inherited along with its own. A driver that has the inherited ones will count "
+    "them again. Call drain() or reduce() on the original before you copy it, or call drain() on "
+    "the copy before you use it and discard the result."
+)
+
 
 class Metrics:
     """Records nested dicts of values, and reduces them as if all were in one process.
@@ -42,7 +51,8 @@ class Metrics:
         rules: Reducers by pattern, such as `{"episode/**": Window(100)}`. A rule may also be a dict
             of reducers, for several views of one key. The first match wins, and these come before
             the default rules, which are case-sensitive: `min`, `min_*` and `*_min` take the
-            minimum, and likewise for `max`; the rest take the mean.
+            minimum, and likewise for `max`; the rest take the mean. Patterns name leaves, such as
+            `"perf/tokens"`, and are not nested like the data.
         comm: The ranks to pool over. None means this process alone.
         clock: Returns the time in seconds, for `Rate` and `timer`.
 
@@ -53,12 +63,16 @@ class Metrics:
     {'loss': 2.0, 'q': {'max': 7}}
     """
 
+    # These two serve warnings only, and so stand outside the state.
+    _has_added = False  # Since it inherited values as a copy.
+    _advised_patterns: frozenset[str] = frozenset()
+
     def __init__(
         self,
         rules: Mapping[str, Rule] | None = None,
         *,
         comm: Communicator | None = None,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         check_callable("clock", clock)
         checked_rules = Rules(rules)
@@ -97,17 +111,20 @@ class Metrics:
         >>> metrics.reduce()
         {'kl': 4.0}
         """
+        uncompiled(Metrics._add)(self, tree, weight, step)
+
+    def _add(self, tree: Tree, weight: Values | None, step: SupportsInt | None) -> None:
         with self._lock.unheld():
+            checked_step = check_step(step)
             while self._state.backlog.is_full():
                 self._state = worker.with_room(self._state)
-            step = check_step(step)
-            if self._state.backlog.tables.take(tree, weight):
-                return
-            call = self._state.reader.read(tree, weight, step, self._claim_for_call)
-            if type(call) is Call and not call.others:  # Plain numbers need no copy or check.
-                self._state.backlog.append_numbers(tree, call)
-            else:
-                self._state = worker.added(self._state, call)
+            if not self._state.backlog.tables.take(tree, weight):
+                call = self._state.reader.read(tree, weight, checked_step, self._claim_for_call)
+                if type(call) is Call and not call.others:  # Plain numbers need no copy or check.
+                    self._state.backlog.append_numbers(tree, call)
+                else:
+                    self._state = worker.added(self._state, call)
+            self._has_added = True
 
     def _claim_for_call(self, keys: list[Key]) -> None:
         self._claim([("in this call", keys)])
@@ -173,6 +190,7 @@ class Metrics:
                 messages = pooling.gather(self._comm, call, state, self._worker, now, note)
                 self._raise_faults([message.faults for message in messages])
                 results, total, carried, rounds = pooling.outcome_of(state, messages)
+                self._warn_of_nested_rules(total, stacklevel=4)
                 value = finish(results, dict(total.nans), [message.note for message in messages])
                 with self._lock:
                     # No signal can come between two assignments, so these are one step.
@@ -208,6 +226,13 @@ class Metrics:
                 self._state = worker.without_faults(self._state)
             raise pooling.dropped_calls_error(faults_of_ranks)
 
+    def _warn_of_nested_rules(self, total: Ledger, stacklevel: int) -> None:
+        advice = advice_on_rules(self._state.rules, total.partials)
+        new = [text for pattern, text in advice.items() if pattern not in self._advised_patterns]
+        if new:
+            self._advised_patterns = self._advised_patterns.union(advice)
+            warnings.warn(" ".join(new), stacklevel=stacklevel)
+
     def peek(self, *, local: bool = False) -> dict[Any, Any]:
         """Return what `reduce` would now, and change nothing. Collective: one allgather.
 
@@ -226,10 +251,15 @@ class Metrics:
                 state = self._fold()
                 now = self._clock()
             messages = pooling.gather(comm, "Metrics.peek", state, self._worker, now, _no_note)
-            return pooling.outcome_of(state, messages).results
+            outcome = pooling.outcome_of(state, messages)
+            self._warn_of_nested_rules(outcome.total, stacklevel=3)
+            return outcome.results
 
     def drain(self) -> Partial:
         """Take this interval's values out, and start a new one. It does not communicate.
+
+        A pickle, a deep copy or a forked child inherits the original's interval. If it takes in
+        more and then drains both together, it warns, since a driver would count those twice.
 
         Returns:
             A picklable partial, for the `merge` of another `Metrics` with the same rules.
@@ -243,6 +273,8 @@ class Metrics:
         with self._outer(), self._lock:
             state = self._fold()
             self._raise_faults([state.interval.ledger.faults])
+            if state.has_inherited and self._has_added:
+                warnings.warn(_COPY_WARNING, stacklevel=2)
             now = self._clock()
             partial = pooling.partial_of(state, self._worker, now)
             self._state = worker.drained(state, now)
@@ -269,6 +301,7 @@ class Metrics:
             self._claim(list(new_keys(sources)))
             ledger = with_worker_renamed(rules, unpack(rules, sources), [self._worker], MERGED_BACK)
             self._state = worker.merged(self._state, ledger)
+            self._has_added = True
 
     def reset(self) -> None:
         """Forget everything. It does not communicate.
@@ -335,6 +368,7 @@ class Metrics:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["vars"])
         self._start(saving.from_copy(state, self._comm, self._clock()))
+        self._become_copy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Metrics:
         memo[id(self._comm)] = self._comm
@@ -342,6 +376,13 @@ class Metrics:
 
     def _after_fork(self) -> None:
         self._worker = _new_worker_number()
+        self._become_copy()
+
+    def _become_copy(self) -> None:
+        # A worker's copy may be copied again on its way back, and must still warn at the driver.
+        if not self._state.has_inherited:
+            self._state = worker.copied(self._state)
+            self._has_added = False
 
     def __repr__(self) -> str:
         with self._lock.unheld():

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import copy
+import inspect
 import pickle
 import threading
 import time
@@ -301,6 +302,7 @@ def test_timer():
     clock = Clock()
     metrics = rlm.Metrics({"*": rlm.Concat()}, clock=clock)
     timer = metrics.timer("t")
+    assert isinstance(timer, rlm.Timer)
 
     @metrics.timer("f")
     def countdown(n):
@@ -319,6 +321,18 @@ def test_timer():
     assert seconds == {"f": [1, 2], "t": [2, 5], "co": [5]}
     with pytest.raises(TypeError, match="str or int"):
         metrics.timer(countdown)
+
+
+def test_the_default_clock_resolves_a_short_timer():
+    clock = inspect.signature(rlm.Metrics).parameters["clock"].default
+    assert time.get_clock_info(clock.__name__).resolution < 1e-5
+
+
+def test_repr_shows_the_rule_of_a_key_that_was_none_before():
+    metrics = rlm.Metrics()
+    metrics.add({"max_q": None, "empty": None})
+    metrics.add({"max_q": 1})
+    assert repr(metrics) == "Metrics({'max_q': Max(), 'empty': None})"
 
 
 def test_repr_and_reset():

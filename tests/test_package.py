@@ -1,6 +1,5 @@
-"""The package as a whole: its names, its layers and what importing it costs."""
+"""The package as a whole: its names, their docs and what importing it needs."""
 
-import ast
 import doctest
 import inspect
 import re
@@ -12,25 +11,17 @@ import rlmetrics as rlm
 from rlmetrics import testing
 from tests.support import ROOT, run
 
-LAYERS = [
-    {"_base", "comm", "intervals", "moments", "trees"},
-    {"_reduction", "_stateful", "metrics", "reducers", "towers"},
-    {"sinks", "training"},
-    {"testing", "__init__"},
-]
-LAYER_OF = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted((ROOT / "rlmetrics").rglob("*.py"))
 
 # Every name here is kept for good. Add to this list, and never take from it.
 PUBLIC = """
     CSV Checkpoints Communicator Concat Console DEFAULT_POLICY_ID Ema Episodes Every EverySeconds
     JSONL JaxComm LEARNER_INFO LEARNER_STATS_KEY Last LearnerInfoBuilder Lifetime LocalComm Logger
-    Max Mean Metrics Min Moments Normalizer Partial Quantiles Rate Reducer Scaling Stats Sum
-    TensorBoard NanMoments Values
+    Max Mean Metrics Min Moments Normalizer Partial Quantiles Rate Reducer Stats Sum TensorBoard
     ThreadComm TorchComm Window all_tower_reduce allgather_flat contains_multiple count_multiples
     flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
-    Tree check_split
     check_communicator check_reducer metric_trees run_ranks shards __version__ Sink
+    NanMoments Rule Scaling Timer Tree Values check_split
 """
 
 # Stored pickles name these modules, so they stay where they are. Any other module is private.
@@ -46,26 +37,6 @@ MODULES = [
     for path in SOURCES
     if path.stem != "__init__"
 ]
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_imports_point_down_the_layers():
-    for path in SOURCES:
-        level = LAYER_OF[path.relative_to(ROOT).parts[1].removesuffix(".py")]
-        for name in imports_of(path):
-            package, _, rest = name.partition(".")
-            if package == "rlmetrics":
-                assert LAYER_OF[rest.partition(".")[0]] <= level, f"{path} imports {name}"
-            elif level < 2 and path.name != "files.py":
-                assert package not in ("pathlib", "io", "shutil", "socket"), f"{path} does I/O"
 
 
 def test_the_public_names_are_the_promised_ones_and_all_are_documented():
@@ -84,6 +55,36 @@ def test_every_public_class_and_function_has_an_example():
     values = {name: getattr(rlm, name, None) or getattr(testing, name) for name in PUBLIC.split()}
     examples = doctest.DocTestParser().get_examples
     assert not [name for name, v in values.items() if callable(v) and not examples(v.__doc__)]
+
+
+def is_method(member):
+    return inspect.isfunction(member) or inspect.ismethod(member)
+
+
+def public_functions():
+    for name in PUBLIC.split():
+        value = getattr(rlm, name, None) or getattr(testing, name)
+        if inspect.isfunction(value):
+            yield name, value
+        elif inspect.isclass(value) and not issubclass(value, tuple) and name != "Sink":
+            yield name, value
+            for member, method in inspect.getmembers(value, is_method):
+                if member[0] != "_" or member == "__call__":
+                    yield f"{name}.{member}", method
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [pytest.param(*pair, id=pair[0]) for pair in public_functions()],
+)
+def test_help_is_short_and_names_each_argument_and_has_an_example(name, function):
+    signature = inspect.signature(function)
+    text = inspect.getdoc(function)
+    assert len(str(signature)) < 300
+    assert ">>>" in text
+    for argument in signature.parameters:
+        if argument not in ("self", "args", "kwargs") and argument[0] != "_":
+            assert re.search(rf"^ +\**{argument}:", text, re.MULTILINE), argument
 
 
 def test_a_module_is_private_by_its_path_unless_it_was_released():

@@ -9,6 +9,7 @@ import inspect
 import json
 import pickle
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ SIGNATURES = {
     "c45ea1c": json.loads((FIXTURES / "signatures_format_1.json").read_text()),
     "4d14783": json.loads((SECOND_RELEASE / "signatures.json").read_text()),
 }
+# On Windows before Python 3.13, `time.monotonic` ticks too slowly for a timer.
+CORRECTED_DEFAULTS = {"Metrics": {"clock": repr(time.perf_counter)}}
 
 
 def stored(name):
@@ -69,7 +72,9 @@ def test_every_released_call_still_fits(release, name):
     for member in members:
         value = getattr(value, member)
     if "parameters" in released:
-        assert not list(breaks(released["parameters"], parameters_of(value)))
+        corrections = CORRECTED_DEFAULTS.get(name, {})
+        old = [[key, kind, corrections.get(key, was)] for key, kind, was in released["parameters"]]
+        assert not list(breaks(old, parameters_of(value)))
     if "module" in released:  # Pickles name it.
         assert value.__module__ == released["module"]
     if "value" in released:
@@ -298,3 +303,12 @@ def test_the_other_pickles_of_the_second_release():
     assert ended == {0: {"return": 2, "length": 2, "truncated": False}}
     builder.add_learn_on_batch_results({"alpha": np.array([3.0])})
     assert_same(builder.finalize(), {"default_policy": {"alpha": np.array([2.0])}})
+
+
+def test_an_infinite_ema_of_the_second_release_starts_afresh():
+    # The intervals 1 and infinity.
+    metrics = rlm.Metrics({"x": rlm.Ema(0.5)})
+    state = (SECOND_RELEASE / "state_with_infinite_ema.json").read_text()
+    metrics.load_state_dict(json.loads(state))
+    metrics.add({"x": 3})
+    assert metrics.reduce() == {"x": 3}

@@ -22,7 +22,7 @@ class Sharding(NamedTuple):
 
 
 class Framework(Protocol):
-    """Each function takes the framework's own arrays. Only `read` may wait for a device."""
+    """Each function takes the framework's own arrays. Only `wait` and `read` wait for a device."""
 
     def check(self, array: Any) -> None:
         """Raise `TypeError`, with words that follow the array's name, if it cannot be read."""
@@ -44,6 +44,9 @@ class Framework(Protocol):
 
     def copy(self, array: Any) -> Any:
         """A new array on the same device, with no autograd graph."""
+
+    def wait(self, copies: Sequence[Any]) -> None:
+        """Make sure that `read` sees these copies finished, even if another thread made them."""
 
     def read(self, arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
         """The values of local arrays, by as few transfers as can be. They may share memory."""

@@ -16,26 +16,41 @@ jax: Any = import_optional("jax", extra="jax")
 # Before that, `device_put` may give the same buffer back, and a donation would take our copy too.
 _CAN_COPY = jax.__version_info__ >= (0, 6)
 
-_FAN = 16  # How many arrays are stacked at a time before a transfer.
+_FEW = 4  # So many arrays are transferred one by one.
+_PER_STACK = 16  # More are first stacked on their device, so many at a time.
 _LARGE = 1 << 14  # An array with more elements is worth a transfer of its own.
-_MOST_PROGRAMS = 64
 
 # JAX compiles once for each number, shape and place of arguments, so all of them are bounded.
 _stacked = jax.jit(lambda *arrays: jax.numpy.stack(arrays))
 _compiled: set[Hashable] = set()
+_MOST_PROGRAMS = 64
 
 
 @contextlib.contextmanager
-def _apart(dtype: Any) -> Iterator[None]:
-    """Our copies must not take on the caller's mesh, trace, checks or width of numbers."""
-    with contextlib.ExitStack() as contexts:
-        if hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty:
-            contexts.enter_context(jax.set_mesh(None))
+def _own_settings(dtype: Any) -> Iterator[None]:
+    """Our copies must not take on the caller's trace, checks, mesh or width of numbers."""
+    with contextlib.ExitStack() as settings:
+        settings.enter_context(jax.core.eval_context())
+        settings.enter_context(jax.debug_nans(False))
+        settings.enter_context(jax.debug_infs(False))
+        if _CAN_COPY and not jax.sharding.get_abstract_mesh().empty:
+            settings.enter_context(_no_mesh())
         if dtype.itemsize == 8:
-            owner = jax if hasattr(jax, "enable_x64") else jax.experimental
-            contexts.enter_context(owner.enable_x64(True))
-        with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
-            yield
+            settings.enter_context(_wide_numbers())
+        yield
+
+
+def _no_mesh() -> Any:
+    empty = jax.sharding.Mesh(np.empty((), object), ())  # None is allowed only from JAX 0.10.
+    if hasattr(jax, "set_mesh"):
+        return jax.set_mesh(empty)
+    return jax.sharding.use_mesh(empty)
+
+
+def _wide_numbers() -> Any:
+    if hasattr(jax, "enable_x64"):
+        return jax.enable_x64(True)
+    return jax.experimental.enable_x64(True)
 
 
 def check(array: Any) -> None:
@@ -46,7 +61,7 @@ def check(array: Any) -> None:
 
 
 def sharding(array: Any) -> Sharding | None:
-    if _where(array.sharding)[0]:
+    if array.is_fully_addressable:
         return None
     local = {_region(shard.index, array.shape): shard.data for shard in array.addressable_shards}
     holders = _holders(array.sharding, array.shape)
@@ -68,13 +83,13 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 def is_remote(array: Any) -> bool:
     if not _CAN_COPY:
         return not array.is_fully_addressable
-    return array.is_deleted() or not (array.is_ready() and all(_where(array.sharding)))
+    return array.is_deleted() or not (array.is_ready() and _is_on_this_host(array.sharding))
 
 
 @functools.lru_cache(maxsize=256)
-def _where(layout: Any) -> tuple[bool, bool]:
-    """Whether such arrays are local, and whether they are on the CPU."""
-    return layout.is_fully_addressable, all(each.platform == "cpu" for each in layout.device_set)
+def _is_on_this_host(layout: Any) -> bool:
+    is_on_cpu = all(device.platform == "cpu" for device in layout.device_set)
+    return is_on_cpu and layout.is_fully_addressable
 
 
 def as_numbers(values: list[Any]) -> list[Any]:
@@ -92,41 +107,56 @@ def place(array: Any) -> Hashable:
 
 
 def stack(scalars: list[Any]) -> Any:
-    padding = (1 << (len(scalars) - 1).bit_length()) - len(scalars)
-    with _apart(scalars[0].dtype):
+    power_of_two = 1 << (len(scalars) - 1).bit_length()
+    with _own_settings(scalars[0].dtype):
         # A Python scalar's array is weakly typed. Each mix of the two sorts would be a new program.
         if len({scalar.weak_type for scalar in scalars}) > 1:
             scalars = [x.astype(x.dtype) if x.weak_type else x for x in scalars]
-        return _stacked(*scalars, *scalars[:1] * padding)
+        return _stack_padded(scalars, power_of_two)
+
+
+def _stack_padded(arrays: list[Any], length: int) -> Any:
+    padding = [arrays[0]] * (length - len(arrays))
+    return _stacked(*arrays, *padding)
 
 
 def copy(array: Any) -> Any:
-    with _apart(array.dtype):
+    with _own_settings(array.dtype):
         return jax.device_put(array, may_alias=False)  # This compiles nothing.
+
+
+def wait(copies: Sequence[Any]) -> None:
+    """JAX's own transfers wait for whatever computes their arrays."""
 
 
 def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(arrays) == 1:
         return [np.asarray(arrays[0])]
-    groups = grouped(
-        range(len(arrays)), lambda i: (place(arrays[i]), arrays[i].shape, arrays[i].weak_type)
-    )
-    stacks = [_few(sort, [arrays[index] for index in group]) for sort, group in groups.items()]
-    found: dict[int, Any] = {}
-    for group, blocks in zip(groups.values(), jax.device_get(stacks)):
-        shape = arrays[group[0]].shape
-        rows = np.concatenate([block.reshape(-1) for block in blocks])
-        size = arrays[group[0]].size
-        found |= {i: rows[n * size : (n + 1) * size].reshape(shape) for n, i in enumerate(group)}
-    return [found[index] for index in range(len(arrays))]
+    groups = list(grouped(arrays, _signature).values())
+    stacks = jax.device_get([_as_few(alike) for alike in groups])
+    values = {}
+    for alike, blocks in zip(groups, stacks):
+        first = alike[0]
+        flat = np.concatenate(blocks, axis=None)[: len(alike) * first.size]
+        for array, row in zip(alike, flat.reshape(len(alike), first.size)):
+            values[id(array)] = row.reshape(first.shape)
+    return [values[id(array)] for array in arrays]
 
 
-def _few(sort: Hashable, arrays: list[Any]) -> list[Any]:
+def _signature(array: Any) -> Hashable:
+    """Equal for arrays that one compiled program can take."""
+    return place(array), array.shape, array.weak_type
+
+
+def _as_few(arrays: list[Any]) -> list[Any]:
     """Stack alike arrays on their device, with padding at the end, until few are left."""
-    small = 0 < arrays[0].size <= _LARGE
-    while len(arrays) > 4 and small and (sort in _compiled or len(_compiled) < _MOST_PROGRAMS):
-        _compiled.add(sort)
-        arrays = arrays + arrays[:1] * (-len(arrays) % _FAN)
-        with _apart(arrays[0].dtype):
-            arrays = [_stacked(*arrays[at : at + _FAN]) for at in range(0, len(arrays), _FAN)]
+    signature = _signature(arrays[0])
+    may_compile = signature in _compiled or len(_compiled) < _MOST_PROGRAMS
+    if len(arrays) <= _FEW or not 0 < arrays[0].size <= _LARGE or not may_compile:
+        return arrays
+    _compiled.add(signature)
+    with _own_settings(arrays[0].dtype):
+        while len(arrays) > _FEW:
+            starts = range(0, len(arrays), _PER_STACK)
+            arrays = [_stack_padded(arrays[at : at + _PER_STACK], _PER_STACK) for at in starts]
     return arrays

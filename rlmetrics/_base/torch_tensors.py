@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-import operator
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,65 +11,100 @@ import numpy as np
 
 from rlmetrics._base.adapter import Sharding, grouped
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.regions import Region, whole
+from rlmetrics._base.regions import Region, shape_of, whole
 
 torch: Any = import_optional("torch", extra="torch")
 
-_is_cpu = operator.attrgetter("is_cpu")
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
-_CPU_BUILD = hasattr(torch, "accelerator") and torch.accelerator.current_accelerator() is None
-_REAL = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.bfloat16, torch.float16, torch.float32, torch.float64}
-)
-_WHOLE = "Call full_tensor() on every rank first."
+_NUMPY_FLOATS = frozenset({torch.float16, torch.float32, torch.float64})
+_INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+_REAL = _NUMPY_FLOATS | _INTEGERS | {torch.bfloat16}
+_GATHER_FIRST = "Call full_tensor() on every rank first."
 
 
 def check(array: Any) -> None:
     if array.is_complex() or array.is_quantized:
         raise TypeError(f"must hold real numbers, got a tensor of {array.dtype}.")
-    if array.is_meta or array.is_nested:
-        raise TypeError("is a meta or nested tensor, whose values cannot be read.")
+    if array.is_meta:
+        raise TypeError("is a meta tensor, which has no values.")
+    if array.is_nested:
+        raise TypeError("is a nested tensor. Pad it, and pass its mask as weight.")
+    if _is_opaque(array):
+        raise TypeError(
+            f"is a {type(array).__name__}, whose values cannot be read. Pass a plain tensor, and "
+            "any mask as weight."
+        )
+    if array.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise TypeError(
+            "has no values while a CUDA graph is captured, and no replay would record them. "
+            "Pass it after each replay."
+        )
+
+
+def _is_opaque(array: Any) -> bool:
+    """Whether it is a wrapper such as `MaskedTensor`, which keeps its values to itself."""
+    if type(array) in _PLAIN or _is_dtensor(array) or _is_pending(array):
+        return False
+    return type(array.detach()).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _is_dtensor(array: Any) -> bool:
+    return type(array) not in _PLAIN and hasattr(array, "device_mesh")
+
+
+def _is_pending(array: Any) -> bool:
+    """Whether it wraps the result of a collective that may be under way."""
+    return hasattr(array, "trigger_wait")
 
 
 def sharding(array: Any) -> Sharding | None:
-    if type(array) in _PLAIN or not hasattr(array, "device_mesh"):
+    if not _is_dtensor(array):
         return None
-    mesh, process = array.device_mesh.mesh, torch.distributed.get_rank()
-    ranks, placements = tuple(mesh.flatten().tolist()), tuple(array.placements)
-    holders = _holders(ranks, tuple(mesh.shape), placements, tuple(array.shape))
+    mesh = array.device_mesh.mesh
+    ranks = tuple(mesh.flatten().tolist())
+    holders = _holders(ranks, tuple(mesh.shape), tuple(array.placements), tuple(array.shape))
+    process = torch.distributed.get_rank()
     local = {region: _plain(array.to_local()) for region in holders if process in holders[region]}
-    if any(shard.shape != tuple(b - a for a, b in region) for region, shard in local.items()):
-        raise TypeError(f"is a DTensor that is not split as torch.chunk splits. {_WHOLE}")
+    if any(shard.shape != shape_of(region) for region, shard in local.items()):
+        raise TypeError(f"is a DTensor that is not split as torch.chunk splits. {_GATHER_FIRST}")
     return Sharding(holders, local, process, torch.distributed.get_world_size(), "torch")
 
 
 @functools.lru_cache(maxsize=256)
 def _holders(
-    ranks: tuple[int, ...], mesh: tuple[int, ...], placements: Any, shape: tuple[int, ...]
+    ranks: tuple[int, ...], mesh_shape: tuple[int, ...], placements: Any, shape: tuple[int, ...]
 ) -> dict[Region, frozenset[int]]:
     holders: dict[Region, set[int]] = {}
-    for rank, coordinates in zip(ranks, itertools.product(*map(range, mesh))):
-        region = [*whole(shape)]
-        for placement, index, parts in zip(placements, coordinates, mesh):
-            if type(placement).__name__ == "Shard":
-                start, stop = region[placement.dim]
-                chunk = -(-(stop - start) // parts)
-                start = min(start + index * chunk, stop)
-                region[placement.dim] = start, min(start + chunk, stop)
-            elif parts > 1 and not placement.is_replicate():
-                raise TypeError(
-                    f"is a DTensor with the placement {placement!r}, whose values no rank knows "
-                    f"without communication. {_WHOLE}"
-                )
-        holders.setdefault(tuple(region), set()).add(rank)
+    for rank, coordinates in zip(ranks, np.ndindex(mesh_shape)):
+        region = whole(shape)
+        for placement, index, parts in zip(placements, coordinates, mesh_shape):
+            region = _part_of(region, placement, index, parts)
+        holders.setdefault(region, set()).add(rank)
     return {region: frozenset(group) for region, group in holders.items()}
 
 
+def _part_of(region: Region, placement: Any, index: int, parts: int) -> Region:
+    """What the rank at `index` holds of a region, along a mesh axis with `parts` ranks."""
+    if type(placement).__name__ == "Shard":  # Its subclasses split otherwise.
+        spans = list(region)
+        start, stop = spans[placement.dim]
+        chunk = math.ceil((stop - start) / parts)
+        first = min(start + index * chunk, stop)
+        spans[placement.dim] = (first, min(first + chunk, stop))
+        return tuple(spans)
+    if parts > 1 and not placement.is_replicate():
+        raise TypeError(
+            f"is a DTensor with the placement {placement!r}, whose values no rank knows "
+            f"without communication. {_GATHER_FIRST}"
+        )
+    return region
+
+
 def _plain(array: Any) -> Any:
-    """Without its graph, dense, and out of the wrapper of a collective that is under way."""
+    """Without its graph, dense, and out of the wrapper of a collective."""
     array = array.detach()
-    array = array.trigger_wait() if hasattr(array, "trigger_wait") else array
+    if _is_pending(array):
+        array = array.trigger_wait()
     return array if array.layout is torch.strided else array.to_dense()
 
 
@@ -79,6 +114,7 @@ def is_remote(array: Any) -> bool:
 
 def as_numbers(values: list[Any]) -> list[Any]:
     try:
+        # The test is written out, since a function for it would add a fifth to the time.
         return [
             x.item() if type(x) in _PLAIN and x.is_cpu and not x.ndim and x.dtype in _REAL else x
             for x in values
@@ -99,25 +135,37 @@ def copy(array: Any) -> Any:
     return _plain(array).clone()
 
 
+def wait(copies: Sequence[Any]) -> None:
+    """A transfer waits for this thread's stream only, so wait for all of each device."""
+    for device in {each.device for each in copies}:
+        backend: Any = getattr(torch, device.type, None)  # Such as `torch.cuda` or `torch.xpu`.
+        if hasattr(backend, "current_stream"):
+            backend.synchronize(device)
+
+
 def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(arrays) == 1 and not is_remote(arrays[0]):
         with contextlib.suppress(TypeError):  # Sparse, or of a type that numpy lacks.
             return [arrays[0].numpy(force=True)]
-    found = {}
-    for indices in grouped(range(len(arrays)), lambda i: place(arrays[i])).values():
-        parts = [_plain(arrays[index]) for index in indices]
-        if parts[0].is_cuda:  # They may have been copied on another thread's stream.
-            torch.cuda.synchronize(parts[0].device)
-        joined = torch.cat([part.reshape(-1) for part in parts]) if parts[1:] else parts[0]
-        joined = joined.cpu()
-        if joined.is_floating_point() and str(joined.dtype)[6:] not in _NUMPY_FLOATS:
-            joined = joined.float()
-        values, start = joined.numpy(force=True), 0
-        for index, part in zip(indices, parts):
-            stop = start + part.numel()
-            found[index] = values[start:stop].reshape(part.shape) if parts[1:] else values
-            start = stop
-    return [found[index] for index in range(len(arrays))]
+    values: dict[int, np.ndarray[Any, Any]] = {}
+    for alike in grouped(arrays, place).values():
+        values.update(zip(map(id, alike), _read_together(alike)))
+    return [values[id(array)] for array in arrays]
 
 
-_NUMPY_FLOATS = ("float16", "float32", "float64")
+def _read_together(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
+    """Read tensors of one device and dtype by one transfer."""
+    tensors = [_plain(array) for array in arrays]
+    if len(tensors) == 1:
+        return [_to_numpy(tensors[0])]
+    flat = _to_numpy(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+    bounds = itertools.pairwise(itertools.accumulate(map(torch.numel, tensors), initial=0))
+    return [flat[start:stop].reshape(each.shape) for each, (start, stop) in zip(tensors, bounds)]
+
+
+def _to_numpy(tensor: Any) -> np.ndarray[Any, Any]:
+    tensor = tensor.cpu()
+    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+        tensor = tensor.float()
+    values: np.ndarray[Any, Any] = tensor.numpy(force=True)
+    return values

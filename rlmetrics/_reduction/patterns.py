@@ -18,6 +18,10 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         raise ValueError(f"The pattern {pattern!r} is not a valid glob: {error.msg}.") from None
 
 
+def has_wildcard(pattern: str) -> bool:
+    return any(token in _WILDCARDS or len(token) > 1 for token in _TOKEN.findall(pattern))
+
+
 def _translate(token: str) -> str:
     if token in _WILDCARDS:
         return _WILDCARDS[token]

@@ -41,6 +41,7 @@ class RemoteCall(NamedTuple):
     others: Sequence[int]
     weight: LocatedWeight
     step: int
+    is_held: bool = False  # Its arrays are copies, which any thread may have made.
 
     def arrays(self) -> Iterator[Any]:
         """Each array among the values and the weight."""
@@ -156,6 +157,8 @@ def _transfer(calls: Sequence[RemoteCall]) -> dict[int, Array]:
                 wanted.setdefault(framework, {})[id(source)] = source
     host_arrays = {}
     for framework, sources in wanted.items():
+        if any(call.is_held for call in calls):
+            framework.wait(list(sources.values()))
         for identity, values in zip(sources, framework.read(list(sources.values()))):
             host_arrays[identity] = as_array("An array", values)
     return host_arrays

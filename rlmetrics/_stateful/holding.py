@@ -27,7 +27,7 @@ def held(call: Call | RemoteCall) -> Call | RemoteCall:
     """The call with arrays of its own. It waits for no device."""
     if isinstance(call, RemoteCall):
         copies = _copies_of(list(call.arrays()))
-        return call.map(lambda array: copies[id(array)])
+        return call.map(lambda array: copies[id(array)])._replace(is_held=True)
     return fast_masks.selected(call) or _copy_on_host(call)
 
 

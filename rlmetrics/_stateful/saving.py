@@ -56,6 +56,7 @@ def for_copy(state: State, now: float) -> dict[str, Any]:
         "history": tuple(state.history),
         "faults": dict(state.interval.ledger.faults),
         "rules": state.rules.given,
+        "has_inherited": state.has_inherited,
     }
 
 
@@ -66,9 +67,9 @@ def from_copy(saved: Mapping[str, Any], comm: Communicator, now: float) -> State
     ledger, since = _load_interval(saved, now, without_names)
     interval = Interval(ledger._replace(faults=saved["faults"]), since)
     history = History(*saved["history"])
-    return new_state(
-        Rules(saved["rules"]), comm, carried, interval, history, shared["skipped_nans"]
-    )
+    rules = Rules(saved["rules"])
+    state = new_state(rules, comm, carried, interval, history, shared["skipped_nans"])
+    return state._replace(has_inherited=saved.get("has_inherited", False))  # Older pickles lack it.
 
 
 def _load_interval(saved: Mapping[str, Any], now: float, decode: Callable[[Any], Any]) -> Interval:

@@ -43,7 +43,7 @@ class State(NamedTuple):
     history: History
     skipped_nans: Mapping[str, int]  # In the last reduce.
     sent: Interval | None = None  # The interval before this one, while a reduce is sending it.
-    inherited: Ledger | None = None  # In a copy: the interval's ledger as the original had it.
+    has_inherited: bool = False  # It is a copy, and its interval has values of the original's.
 
 
 def new_state(
@@ -141,11 +141,17 @@ def _without_faults(interval: Interval) -> Interval:
     return Interval(interval.ledger._replace(faults={}), interval.since)
 
 
+def copied(state: State) -> State:
+    """The state as a copy has it: a pickle, a deep copy or a forked child."""
+    has_values = state.interval.ledger.partials or state.backlog.calls or state.sent
+    return state._replace(has_inherited=bool(has_values))
+
+
 def drained(state: State, now: float) -> State:
     """A folded state with a new interval."""
     keys_in_use = len(state.interval.ledger.partials)
     history = state.history._replace(in_doubt=False)
-    state = state._replace(interval=Interval(Ledger(), now), history=history, inherited=None)
+    state = state._replace(interval=Interval(Ledger(), now), history=history, has_inherited=False)
     return with_fresh_names(state) if _has_too_many_names(state, keys_in_use) else state
 
 
@@ -163,7 +169,7 @@ def reduce_ended(state: State, total: Ledger, carried: Ledger, rounds: int) -> S
         history=History(rounds + 1),
         skipped_nans=total.nans,
         sent=None,
-        inherited=None,
+        has_inherited=False,
     )
     if has_new_keys or _has_too_many_names(state, len(total.partials)):
         return with_fresh_names(state)

@@ -176,7 +176,14 @@ class Rate(Reducer):
         return _SUM.merge(left, right)
 
     def result(self, partial: Any) -> float:
-        """Return the sum, which the `Metrics` that keeps the time then divides."""
+        """Return the sum, which the `Metrics` that keeps the time then divides.
+
+        Args:
+            partial: That of all values.
+
+        >>> Rate().result(Rate().empty())
+        0.0
+        """
         return as_float(partial)
 
     def _carried(self, partial: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.folding import fold
 from rlmetrics._reduction.ledger import Ledger, merge
 from rlmetrics._reduction.names import Names
+from rlmetrics._reduction.nested_rules import advice_on_rules
 from rlmetrics._reduction.partial import Partial, pack, pool
 from rlmetrics._reduction.reading import Reader
 from rlmetrics._reduction.remote import RemoteCall, fetch_now, fetch_or_drop
@@ -68,6 +70,8 @@ def reduce_towers(
 
     ranks = exchange(comm, "reduce_towers", prepare)
     total = pool(checked_rules(), Ledger(), ranks)
+    for advice in advice_on_rules(checked_rules(), total.partials).values():
+        warnings.warn(advice, stacklevel=2)
     return settle(checked_rules(), Ledger(), total).results
 
 

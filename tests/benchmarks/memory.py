@@ -1,5 +1,6 @@
 """Peak memory and payload size at ten times the values."""
 
+import gc
 import itertools
 import pickle
 import random
@@ -27,18 +28,20 @@ def measure(reducer, calls, adds):
     source = random.Random(0)
     values = itertools.cycle([source.lognormvariate(0, 1) for _ in range(50_021)])
     trees = list(itertools.islice(calls(values), min(adds, 100_000)))
-    rlm.reduce_towers(
-        trees[:1], rules={"*": reducer}
-    )  # Takes numpy's lazy imports out of the count.
+    rlm.reduce_towers(trees[:1], rules={"*": reducer})  # Keeps lazy imports out of the count.
     metrics = rlm.Metrics({"*": reducer})
+    gc.freeze()
     tracemalloc.start()
     try:
         for step in range(adds):
             metrics.add(trees[step % len(trees)], weight=2, step=step)
+            if step % 200 == 0:
+                gc.collect()  # CPython keeps thousands of freed tuples, which would count as ours.
         payload = len(pickle.dumps(metrics.drain()))
         return tracemalloc.get_traced_memory()[1], payload
     finally:
         tracemalloc.stop()
+        gc.unfreeze()
 
 
 def main():

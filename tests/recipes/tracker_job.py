@@ -27,7 +27,7 @@ def second_run(logger):
 
 
 def records_in(data):
-    """wandb's file is a LevelDB log: pieces of records in blocks of 32 kB, after 7 bytes."""
+    """Wandb's file is a LevelDB log: pieces of records in blocks of 32 kB, after 7 bytes."""
     position, record = 7, b""
     while position < len(data):
         if (left := -position % 32768) < 7:

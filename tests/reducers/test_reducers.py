@@ -206,3 +206,13 @@ def test_a_masked_value_has_no_say_in_the_shape_of_rows(merges):
     with pytest.raises(ValueError, match="cannot join rows"):
         metrics.add({"x": 1.0})
     assert metrics.reduce()["x"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("infinity", [INF, -INF])
+def test_an_ema_shows_an_infinity_once(infinity):
+    metrics = rlm.Metrics({"x": rlm.Ema(0.5)})
+    results = []
+    for value in (1, infinity, 3):
+        metrics.add({"x": value})
+        results.append(metrics.reduce()["x"])
+    assert results == [1, infinity, 2]

@@ -78,3 +78,38 @@ def test_keys_that_are_made_up_without_end_are_forgotten():
         metrics.add({"ever": 1, **{f"{interval}/{index}": 1.0 for index in range(200)}})
         assert metrics.reduce()["ever"] == interval + 1
     assert len(metrics._state.names) < 5000
+
+
+@pytest.mark.parametrize("rules", [None, {"k0": rlm.Max(), "k1": rlm.Sum()}])
+def test_floats_and_ints_by_turns_cost_about_what_floats_do(rules):
+    def cost(zero):
+        rows = np.random.default_rng(0).normal(size=(500, 20)).tolist()
+        trees = [{f"k{at}": x if x > 0 else zero for at, x in enumerate(row)} for row in rows]
+        metrics = rlm.Metrics(rules)
+
+        def work():
+            for tree in trees:
+                metrics.add(tree)
+            assert metrics.reduce()["k7"] == pytest.approx(np.maximum(rows, 0)[:, 7].mean())
+
+        return calls_made(work)
+
+    assert cost(0) < 1.5 * cost(0.0)
+
+
+@pytest.mark.parametrize("kind", [dict, list])
+def test_a_wide_cycle_is_refused_at_once(kind):
+    keys = [f"k{index}" for index in range(30)]
+    cycle = kind()
+    if kind is dict:
+        cycle.update(dict.fromkeys(keys, cycle))
+    else:
+        cycle.extend([cycle] * 30)
+    metrics = rlm.Metrics()
+    metrics.add({"x": {key: dict.fromkeys(keys, 1.0) for key in keys} if kind is dict else 1.0})
+
+    def work():
+        with pytest.raises(ValueError, match="contain itself"):
+            metrics.add({"x": cycle})
+
+    assert calls_made(work) < 5000

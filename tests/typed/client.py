@@ -36,11 +36,12 @@ def show(row: dict[str, Any], step: int) -> None:
     print(step, row)
 
 
-def work(rules: dict[str, rlm.Reducer]) -> rlm.Partial:
+def work(rules: dict[str, rlm.Rule]) -> rlm.Partial:
     metrics = rlm.Metrics(rules)
     metrics.add(Losses(0.5), weight=np.float32(2), step=np.int64(3))
     metrics.add({"q": [1.0, None]}, weight=np.ones(2), step=1e6)
-    with metrics.timer("seconds"):
+    timer: rlm.Timer = metrics.timer("seconds")
+    with timer:
         return metrics.drain()
 
 
