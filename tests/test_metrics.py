@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import metric_trees, run_ranks, shards
-from tests.support import INF, NAN, Clock, Seat, assert_same, shared_error
+from tests.support import INF, NAN, Clock, Seat, assert_same, pickled, shared_error
 
 
 def over_ranks(calls_by_rank, rules=None):
@@ -61,7 +61,7 @@ def test_drains_merge_in_any_grouping(trees, data):
         for tree in calls:
             metrics.add(tree)
         metrics.merge(*partials)
-        return pickle.loads(pickle.dumps(metrics.drain()))
+        return pickled(metrics.drain())
 
     partials = [drained(calls) for calls in data.draw(shards(trees))]
     before = pickle.dumps(partials)

@@ -2,7 +2,6 @@ import functools
 import json
 import math
 import os
-import pickle
 import statistics
 import warnings
 from fractions import Fraction
@@ -19,7 +18,7 @@ import rlmetrics as rlm
 from rlmetrics import Moments
 from rlmetrics._base import weights
 from rlmetrics.testing import run_ranks, shards
-from tests.support import INF, NAN, assert_same, shared_error
+from tests.support import INF, NAN, assert_same, pickled, shared_error
 
 elements = st.floats(-1e3, 1e3) | st.sampled_from([NAN, NAN, INF, -INF])
 flat = arrays(np.float64, st.integers(0, 20), elements=elements)
@@ -114,7 +113,7 @@ def test_moments_are_immutable_and_picklable():
     values = np.ones((2, 3))
     moments = Moments.of(values, axis=0)
     values[:] = moments.mean[:] = moments.min[:] = moments.count[:] = 9
-    assert moments == Moments.of(np.ones((2, 3)), axis=0) == pickle.loads(pickle.dumps(moments))
+    assert moments == Moments.of(np.ones((2, 3)), axis=0) == pickled(moments)
     assert moments != Moments.of(values, axis=0)
     with pytest.raises(AttributeError):
         moments.mean = 3

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.support import need, need_installed, run, shared_error
+from tests.support import need, need_installed, pickled, run, shared_error
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -50,7 +50,7 @@ def gathered(items):
 
 
 def plainly_pickled(items):
-    return [pickle.loads(pickle.dumps(item)) for item in items]
+    return [pickled(item) for item in items]
 
 
 @pytest.fixture(scope="module")

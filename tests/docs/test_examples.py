@@ -1,8 +1,6 @@
 """Every script in docs/examples/ runs, and says what it should."""
 
-import csv
 import importlib
-import json
 import re
 import shutil
 import sys
@@ -22,6 +20,7 @@ from tests.support import (
     started,
     torchrun,
 )
+from tests.support.logs import column, read_csv, read_jsonl
 
 gym = need("gymnasium")
 EXAMPLES = ROOT / "docs/examples"
@@ -29,15 +28,6 @@ EXAMPLES = ROOT / "docs/examples"
 
 def python(script, *arguments):
     return sys.executable, EXAMPLES / script, *arguments
-
-
-def read_csv(path):
-    with open(path, newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def column(rows, name):
-    return np.array([float(row[name] or "nan") for row in rows])
 
 
 def test_no_example_lacks_a_test():
@@ -110,7 +100,9 @@ def test_ars_learns_the_same_on_every_engine(engine, ars_alone, tmp_path):
     if engine != "threads":
         need_installed(engine)
     launch = mpiexec(3, EXAMPLES / "ars.py") if engine == "mpi4py" else python("ars.py")
-    printed = run(*launch, *["--ray"] * (engine == "ray"), "--steps", 30_000, "--folder", tmp_path)
+    if engine == "ray":
+        launch = (*launch, "--ray")
+    printed = run(*launch, "--steps", 30_000, "--folder", tmp_path)
     rows = read_csv(tmp_path / "progress.csv")
     steps, scores = column(rows, "step"), column(rows, "eval/return/mean")
     assert printed.count(" of 30,000") == len(rows)
@@ -210,7 +202,7 @@ def test_towers():
 def test_reward_terms(tmp_path):
     printed = run(*python("reward_terms.py", "--folder", tmp_path))
     rows = read_csv(tmp_path / "episodes.csv")
-    infos = list(map(json.loads, (tmp_path / "info.jsonl").read_text().splitlines()))
+    infos = read_jsonl(tmp_path / "info.jsonl")
     terms = [column(rows, f"terms/{name}") for name in ("alive", "cost/tilt", "cost/drift")]
     np.testing.assert_allclose(sum(terms), column(rows, "return"))
     assert terms[0].tolist() == column(rows, "length").tolist()

@@ -1,12 +1,12 @@
 """The JAX trainer learns, and counts the same on one process and on two."""
 
-import csv
 import sys
 
 import numpy as np
 import pytest
 
 from tests.support import ROOT, free_port, need_installed, run_together
+from tests.support.logs import column, read_csv
 
 SCRIPT = ROOT / "docs/examples" / "jax_ppo.py"
 ENVS, HORIZON, ITERATIONS = 64, 64, 20
@@ -22,9 +22,8 @@ def train(processes, folder):
     for rank, (code, out, err) in enumerate(outcomes):
         assert code == 0, err
         assert out.count("policy_loss") == (ITERATIONS if rank == 0 else 0)
-    with open(folder / "progress.csv", newline="") as file:
-        names, *rows = csv.reader(file)
-    return dict(zip(names, np.array([[float(cell or "nan") for cell in row] for row in rows]).T))
+    rows = read_csv(folder / "progress.csv")
+    return {name: column(rows, name) for name in rows[0]}
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,14 @@
 """The code of docs/recipes.md, by the heading above it."""
 
-import csv
 import re
 import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import rlmetrics as rlm
 from tests.support import ROOT, run
+from tests.support.logs import read_csv
 
 PAGE = (ROOT / "docs/recipes.md").read_text("utf-8")
 _SECTIONS = re.split(r"^##+ (.*)\n", PAGE, flags=re.M)
@@ -18,9 +17,6 @@ BLOCKS = [
     for heading, text in zip(_SECTIONS[1::2], _SECTIONS[2::2])
     for code in re.findall(r"```\w*\n(.*?)```", text, re.DOTALL)
 ]
-
-# Only by its process group can a test end whatever a job has started.
-needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX process groups")
 
 
 def recipe(heading, **given):
@@ -32,8 +28,8 @@ def recipe(heading, **given):
 
 def logged(folder, name="run/progress.csv"):
     """The rows of a CSV of numbers, without their empty cells."""
-    with open(folder / name, newline="") as file:
-        return [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+    rows = read_csv(folder / name)
+    return [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
 
 
 def job(name, *arguments, **settings):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.recipes.page import job, needs_posix, recipe
-from tests.support import need, need_installed
+from tests.recipes.page import job, recipe
+from tests.support import need, need_installed, needs_process_groups
 
 
-@needs_posix
+@needs_process_groups
 def test_a_simulator_is_read_once_for_each_rollout():
     need_installed("torch")
     short, long = json.loads(job("simulator"))
@@ -36,7 +36,7 @@ def test_values_returned_from_a_full_graph_are_those_of_one_batch(monkeypatch):
     assert metrics.reduce() == pytest.approx(wanted)
 
 
-@needs_posix
+@needs_process_groups
 def test_a_psum_counts_once():
     need_installed("jax")
     wanted = {"tokens": 10, "tokens_by_psum": 10, "tokens_of_all_copies": 40}

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from tests.recipes.page import job, logged, needs_posix
-from tests.support import IN_CI, free_port, need, run_together
+from tests.recipes.page import job, logged
+from tests.support import IN_CI, free_port, need, needs_process_groups, run_together
 
 need("lightning")
 training = need("tests.recipes.lightning_job")
@@ -59,7 +59,7 @@ def given_a_port(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
 
 
-@needs_posix
+@needs_process_groups
 @pytest.mark.usefixtures("given_a_port")
 def test_on_two_processes(tmp_path):
     command = sys.executable, "-m", "tests.recipes.lightning_job", tmp_path
@@ -69,7 +69,7 @@ def test_on_two_processes(tmp_path):
     assert_equals_lightnings_own(tmp_path, rows, test_row)
 
 
-@needs_posix
+@needs_process_groups
 @pytest.mark.skipif(not IN_CI, reason="starts seven processes; runs with CI=true")
 @pytest.mark.timeout(360)
 @pytest.mark.usefixtures("given_a_port")

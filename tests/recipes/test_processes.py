@@ -4,10 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from tests.recipes.page import job, logged, needs_posix
-from tests.support import need_installed, run_together
+from tests.recipes.page import job, logged
+from tests.support import need_installed, needs_process_groups, run_together
 
-pytestmark = needs_posix
+pytestmark = needs_process_groups
 
 
 def test_tensor_parallel_replicas_count_once(tmp_path):

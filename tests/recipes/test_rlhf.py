@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 
@@ -7,6 +5,7 @@ import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.recipes.page import recipe
 from tests.support import INF, NAN, need
+from tests.support.logs import read_jsonl
 
 torch = need("torch")
 
@@ -141,8 +140,8 @@ def test_results_for_each_prompt_go_to_a_file_and_make_no_keys(tmp_path):
         given = {"prompts": prompts, "rewards": torch.tensor([step, 0.5]), "step": step}
         recipe("Results for each prompt", metrics=metrics, rank=0, **given)
     assert metrics.reduce() == {"reward": 0.5}
-    lines = (tmp_path / "run/samples-0.jsonl").read_text().splitlines()
-    got = [(row["step"], row["prompt"], row["reward"]) for row in map(json.loads, lines)]
+    rows = read_jsonl(tmp_path / "run/samples-0.jsonl")
+    got = [(row["step"], row["prompt"], row["reward"]) for row in rows]
     assert got == [(0, "a", 0), (0, "b", 0.5), (1, "c", 1), (1, "d", 0.5)]
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.recipes.page import logged, needs_posix, recipe
-from tests.support import Clock, need_installed, run_together
+from tests.recipes.page import logged, recipe
+from tests.support import Clock, need_installed, needs_process_groups, run_together
 
 RULES = {"steps": rlm.Lifetime(), "return": rlm.Window(6)}
 NEW_STEPS = [[], [3], [4, 6, 7]]  # Of each survivor: 20 in all.
@@ -100,7 +100,7 @@ def test_a_rate_is_over_the_whole_interval(tmp_path):
     assert logged(tmp_path)[0]["frames"] == 5
 
 
-@needs_posix
+@needs_process_groups
 def test_two_gloo_ranks_outlive_rank_0(tmp_path):
     need_installed("torch")
     command = sys.executable, "-m", "tests.recipes.survivors_job"

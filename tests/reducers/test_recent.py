@@ -1,11 +1,10 @@
-import pickle
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
+from tests.support import pickled
 
 RULES = {
     "all": rlm.Window(4, of=rlm.Concat()),
@@ -63,7 +62,7 @@ def test_how_often_a_worker_drains_does_not_matter(events):
         for value, (index, drains) in enumerate(events):
             add(workers[index], value)
             if drains and drains_early:
-                partials[index].append(pickle.loads(pickle.dumps(workers[index].drain())))
+                partials[index].append(pickled(workers[index].drain()))
         for earlier, worker in zip(partials, workers):
             for partial in (*earlier, worker.drain()):
                 driver.merge(partial)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.stateful.test_devices import cuda, jax_cpu, lazy
 from tests.support import need, need_installed, run
+from tests.support.devices import cuda, jax_cpu, lazy
 
 COMPILED_LOSS = """
 import torch, rlmetrics as rlm

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import math
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -18,13 +19,16 @@ from rlmetrics.testing import run_ranks
 
 ROOT = Path(__file__).parents[2]
 IN_CI = bool(os.environ.get("CI"))  # There, the slow tests run in their long forms.
-NAN, INF = math.nan, math.inf
+NAN = math.nan
+INF = math.inf
 MPIEXEC = Path(sys.executable).parent / "mpiexec"
 
 ON_WINDOWS = sys.platform == "win32"
 needs_fork = pytest.mark.skipif(ON_WINDOWS, reason="Windows cannot fork")
 needs_signals = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no POSIX signals")
 needs_permissions = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no POSIX permissions")
+# Only by its process group can a test end whatever a job has started.
+needs_process_groups = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no process groups")
 needs_mpi = pytest.mark.skipif(ON_WINDOWS, reason="the mpich wheel for Windows has no MPI")
 
 
@@ -55,7 +59,10 @@ class Counting:
     """A communicator that counts its allgathers."""
 
     def __init__(self, comm):
-        self.comm, self.rank, self.size, self.calls = comm, comm.rank, comm.size, 0
+        self.comm = comm
+        self.rank = comm.rank
+        self.size = comm.size
+        self.calls = 0
 
     def allgather(self, obj):
         self.calls += 1
@@ -66,7 +73,8 @@ class Seat:
     """A rank and a size, for calls that do not communicate."""
 
     def __init__(self, rank, size):
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
 
     def allgather(self, obj):
         raise ConnectionError("the link is down")
@@ -93,13 +101,18 @@ def assert_same(got, wanted, tolerance=1e-9, where="result", floor=1e-13):
         assert_same(dict(enumerate(got)), dict(enumerate(wanted)), tolerance, where, floor)
     elif kind_of(wanted) in (float, "array of floats"):
         assert np.shape(got) == np.shape(wanted), where
-        np.testing.assert_allclose(got, wanted, tolerance, tolerance and floor, err_msg=where)
+        absolute = floor if tolerance else 0
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=absolute, err_msg=where)
     else:
         assert np.array_equal(got, wanted), f"{where}: {got!r} is not {wanted!r}"
 
 
 def through_json(state):
     return json.loads(json.dumps(state, allow_nan=False))
+
+
+def pickled(value):
+    return pickle.loads(pickle.dumps(value))
 
 
 def shared_error(fn, size):
@@ -124,9 +137,9 @@ def free_port():
 @contextlib.contextmanager
 def started(*command, env=None, cwd=ROOT):
     """Start a command in a process group of its own, which does not outlive the block."""
-    loopback = (
-        {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    )
+    loopback = {}
+    if sys.platform == "linux":
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
     with subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,

@@ -6,7 +6,6 @@ import itertools
 import os
 import signal
 import sys
-import threading
 import traceback
 
 
@@ -73,7 +72,9 @@ def count_points(call, *arguments):
 
 def signal_child_at(point, number, call, *arguments, is_point=may_handle_signals):
     """Run `call` in a fork that gets a real signal at one point. Tell whether it came that far."""
-    finished, signalled, failed = 0, 3, 1
+    finished = 0
+    failed = 1
+    signalled = 3
     if child := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert code in (finished, signalled, -number), code
@@ -94,12 +95,18 @@ def signal_child_at(point, number, call, *arguments, is_point=may_handle_signals
 
 @contextlib.contextmanager
 def ctrl_c_after(seconds):
-    """A real signal. It borrows the timer of the tests' time-out, and hands it back."""
+    """End the block by a real signal, unless it ends first.
+
+    It borrows the timer of the tests' time-out, and hands it back.
+    """
+    is_over = False
 
     def ring(_, frame):
-        # On a busy machine, the signal can come while the block is being entered or left.
+        if is_over:
+            return
+        # The signal can come while the block is being entered or left. Then it comes again soon.
         if frame.f_globals is globals() or frame.f_globals is vars(contextlib):
-            signal.setitimer(signal.ITIMER_REAL, seconds)
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
         else:
             raise KeyboardInterrupt
 
@@ -109,7 +116,8 @@ def ctrl_c_after(seconds):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, seconds)
             yield
-            threading.Event().wait(1)
     finally:
+        is_over = True
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
         signal.setitimer(signal.ITIMER_REAL, remaining)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import INF, NAN, assert_same, need
+from tests.support import INF, NAN, assert_same, need, pickled
 
 gym = need("gymnasium")
 
@@ -382,9 +382,7 @@ def test_inputs_and_records_stay_the_callers():
     assert episodes.step([1, 1], [1, 1]) == {1: {"return": 2, "length": 2, "truncated": False}}
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, lambda e: pickle.loads(pickle.dumps(e))]
-)
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled])
 def test_a_copy_goes_on_by_itself(duplicate):
     episodes = rlm.Episodes(2, autoreset="next_step", limit=3)
     episodes.step([1, 1], [1, 0])

@@ -1,7 +1,6 @@
 """Real kills, real failed writes and real permissions."""
 
 import contextlib
-import csv
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ import pytest
 
 import rlmetrics as rlm
 from tests.support import IN_CI, mpiexec, need_installed, run, run_together
+from tests.support.logs import read_csv, read_jsonl
 
 if sys.platform == "win32":
     pytest.skip("needs fork, POSIX signals, permissions and MPI", allow_module_level=True)
@@ -27,11 +27,7 @@ def job(folder, *kill):
 
 
 def logs(folder):
-    with open(folder / "log.csv", newline="") as file:
-        rows = [
-            *csv.DictReader(file),
-            *map(json.loads, (folder / "log.jsonl").read_text().splitlines()),
-        ]
+    rows = read_csv(folder / "log.csv") + read_jsonl(folder / "log.jsonl")
     return [
         [item for item in row.items() if not item[0].startswith(("time/", "memory/"))]
         for row in rows

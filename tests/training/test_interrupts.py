@@ -1,17 +1,16 @@
 """Ctrl-C and signal handlers at every moment of a call: no row is lost, and none is doubled."""
 
 import contextlib
-import csv
 import itertools
 import json
 import random
-import signal
 
 import pytest
 
 import rlmetrics as rlm
 from tests.support import IN_CI, need, needs_signals, through_json
-from tests.support.interrupts import handler_at, interrupt_at
+from tests.support.interrupts import ctrl_c_after, handler_at, interrupt_at
+from tests.support.logs import read_csv, read_jsonl
 
 Event = need("tensorboard.compat.proto.event_pb2").Event
 
@@ -34,11 +33,18 @@ def build(folder):
     return metrics, rlm.Logger(metrics, sinks)
 
 
+def about_to_log(folder):
+    """A logger that has written a 1, and whose metrics hold a 2."""
+    metrics, logger = build(folder)
+    logger.write({"x": 1}, 1)
+    metrics.add({"x": 2})
+    return metrics, logger
+
+
 def values(folder):
     """The x of each row, which must be the same in all three logs."""
-    with open(folder / "log.csv", newline="") as file:
-        table = [int(row["x"]) for row in csv.DictReader(file)]
-    lines = [json.loads(line)["x"] for line in (folder / "log.jsonl").read_text().splitlines()]
+    table = [int(row["x"]) for row in read_csv(folder / "log.csv")]
+    lines = [row["x"] for row in read_jsonl(folder / "log.jsonl")]
     data, events = b"".join(path.read_bytes() for path in sorted(folder.glob("*tfevents*"))), []
     while data:
         size = int.from_bytes(data[:8], "little")
@@ -86,9 +92,7 @@ def test_a_handler_that_saves_at_any_moment_gets_every_row_or_an_error(tmp_path)
     outcomes = set()
     for moment in moments(7):
         folder, states = tmp_path / str(moment), []
-        metrics, logger = build(folder)
-        logger.write({"x": 1}, 1)
-        metrics.add({"x": 2})
+        metrics, logger = about_to_log(folder)
 
         def save(logger=logger, states=states):
             with contextlib.suppress(RuntimeError):
@@ -113,9 +117,7 @@ def test_a_handler_whose_error_escapes_costs_no_row(tmp_path, call, arguments):
     refused = 0
     for moment in moments(7):
         folder, worked = tmp_path / str(moment), []
-        metrics, logger = build(folder)
-        logger.write({"x": 1}, 1)
-        metrics.add({"x": 2})
+        metrics, logger = about_to_log(folder)
 
         def handler(logger=logger, worked=worked):
             getattr(logger, call)(*arguments)
@@ -155,31 +157,20 @@ def test_ctrl_c_loads_all_of_a_state_or_none():
 @needs_signals
 @pytest.mark.timeout(120, method="thread")  # The default method needs SIGALRM for itself.
 def test_real_timer_signals(tmp_path):
-    def handler(number, frame):
-        if armed:
-            raise KeyboardInterrupt
-
-    rng, armed, struck, rounds = random.Random(0), False, 0, 5000 if IN_CI else 300
-    before = signal.signal(signal.SIGALRM, handler)
-    try:
-        for batch in range(rounds // 20):
-            metrics, logger = build(tmp_path / str(batch))
-            for step in range(20):
-                metrics.add({"x": 1})
-                try:
-                    armed = True
-                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 1e-3))
-                    logger.log(step)
-                    armed = False
-                except KeyboardInterrupt:
-                    armed, struck = False, struck + 1
+    rng = random.Random(0)
+    rounds = 5000 if IN_CI else 300
+    finished = 0
+    for batch in range(rounds // 20):
+        metrics, logger = build(tmp_path / str(batch))
+        for step in range(20):
             metrics.add({"x": 1})
-            logger.log(20)
-            assert sum(values(tmp_path / str(batch))) == 21
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
-    assert struck
+            with ctrl_c_after(rng.uniform(1e-6, 1e-3)):
+                logger.log(step)
+                finished += 1
+        metrics.add({"x": 1})
+        logger.log(20)
+        assert sum(values(tmp_path / str(batch))) == 21
+    assert finished < rounds
 
 
 def test_a_save_from_inside_a_save_is_refused(tmp_path):
@@ -209,4 +200,4 @@ def test_a_sink_may_write_and_save_from_inside_log(tmp_path):
     logger.write({"x": 9}, 5)
     logger.load_state_dict(json.loads(checkpoints.latest().read_text()))
     logger.write({"x": 3}, 6)
-    assert [json.loads(line)["x"] for line in path.read_text().splitlines()] == [1, 2, 3]
+    assert [row["x"] for row in read_jsonl(path)] == [1, 2, 3]

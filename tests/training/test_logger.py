@@ -12,27 +12,7 @@ import pytest
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.support import NAN, Clock, Seat, assert_same, shared_error, through_json
-
-
-class Recorder:
-    def __init__(self, error=None):
-        self.events, self.error = [], error
-
-    def __call__(self, row, step):
-        if self.error:
-            raise self.error
-        self.events.append(step)
-
-    def rewind(self, step):
-        if self.error:
-            raise self.error
-        self.events.append(f"rewind {step}")
-
-    def close(self):
-        self.events.append("close")
-
-
-DISK_FULL = OSError(errno.ENOSPC, "No space left on device")
+from tests.support.logs import DISK_FULL, Recorder, read_jsonl
 
 
 def test_every_rank_gets_the_row_and_rank_0_writes_it():
@@ -293,7 +273,7 @@ def test_rich_values_reach_callables_and_formats_keep_what_they_can(tmp_path, ca
     assert rows[0]["image"] is rows[0]["images"][0] is image
     assert len(caught) == 5 + 2 + 5
     assert (tmp_path / "log.csv").read_text() == "step,path\n1,runs/a.pt\n2,runs/a.pt\n"
-    assert json.loads((tmp_path / "log.jsonl").read_text().splitlines()[0]) == {
+    assert read_jsonl(tmp_path / "log.jsonl")[0] == {
         "step": 1,
         "path": "runs/a.pt",
         "words": ["a", "b"],

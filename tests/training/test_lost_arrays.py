@@ -1,9 +1,7 @@
 """An array that would be in none of a Logger's files gives one warning."""
 
-import csv
 import functools
 import io
-import pickle
 import re
 
 import numpy as np
@@ -11,7 +9,8 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.support import Seat
+from tests.support import Seat, pickled
+from tests.support.logs import read_csv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -35,11 +34,6 @@ def console():
     return rlm.Console(io.StringIO())
 
 
-def rows_of(path):
-    with open(path, newline="") as file:
-        return list(csv.DictReader(file))
-
-
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "log.csv"
@@ -56,7 +50,7 @@ def test_log_warns_once_for_each_key(path, kind, reducer):
             logger.log(step)
     assert [str(warning.message).split()[0] for warning in caught] == ["'q'", "'v'"]
     assert {warning.filename for warning in caught} == {__file__}
-    assert len(rows_of(path)) == 3
+    assert len(read_csv(path)) == 3
 
 
 def test_write_warns_once_even_through_a_pickle(path):
@@ -64,13 +58,13 @@ def test_write_warns_once_even_through_a_pickle(path):
     with pytest.warns(UserWarning, match=r"'eval/q' is an array of shape \(2,\)") as caught:
         logger.write({"eval": {"q": [1, 2]}}, 1)
     assert caught[0].filename == __file__
-    pickle.loads(pickle.dumps(logger)).write({"eval": {"q": [1, 2]}}, 2)
+    pickled(logger).write({"eval": {"q": [1, 2]}}, 2)
 
 
 def test_a_warning_that_is_raised_costs_no_row(path):
     with pytest.raises(UserWarning, match="in no file"):
         rlm.Logger(rlm.Metrics(), [rlm.CSV(path)]).write({"q": [1, 2], "x": 3}, 1)
-    assert rows_of(path) == [{"step": "1", "x": "3"}]
+    assert read_csv(path) == [{"step": "1", "x": "3"}]
 
 
 def test_the_advice_gives_columns_and_ends_the_warning(path):
@@ -78,7 +72,7 @@ def test_the_advice_gives_columns_and_ends_the_warning(path):
         metrics = rlm.Metrics({"q": rlm.Mean(axis=0)})
         metrics.add({"q": [[1, 2], [3, 4]]})
         rlm.Logger(metrics, [rlm.CSV(path)], derive=derive).log(1)
-        return rows_of(path)[-1]
+        return read_csv(path)[-1]
 
     with pytest.warns(UserWarning, match="in no file") as caught:
         logged(None)
@@ -110,7 +104,7 @@ def test_one_element_or_none_loses_nothing(path):
     screen = io.StringIO()
     logger = rlm.Logger(rlm.Metrics(), [rlm.CSV(path), rlm.Console(screen)])
     logger.write({"alpha": np.array([0.97]), "empty": np.empty(0)}, 5)
-    assert rows_of(path) == [{"step": "5", "alpha": "0.97"}]
+    assert read_csv(path) == [{"step": "5", "alpha": "0.97"}]
     assert "alpha  0.97\n" in screen.getvalue()
 
 

@@ -11,7 +11,16 @@ from hypothesis.extra.numpy import arrays
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks, shards
-from tests.support import INF, NAN, Seat, assert_same, needs_fork, shared_error, through_json
+from tests.support import (
+    INF,
+    NAN,
+    Seat,
+    assert_same,
+    needs_fork,
+    pickled,
+    shared_error,
+    through_json,
+)
 
 
 def synced(rounds_by_rank, shape=()):
@@ -96,7 +105,7 @@ def test_actors_count_everything_once():
     for turn in range(3):
         for index, worker in enumerate(workers):
             worker.update([2 * turn + index])
-            driver.merge(pickle.loads(pickle.dumps(worker.drain())))
+            driver.merge(pickled(worker.drain()))
             assert worker.moments.count == 2 * turn + 1 + (turn == 2 and index == 0)
         if turn == 1:
             workers[0].update([6])
@@ -108,10 +117,6 @@ def test_actors_count_everything_once():
         driver.merge(rlm.Normalizer(2).drain())
     with pytest.raises(TypeError, match="Moments"):
         workers[0].adopt(driver)
-
-
-def pickled(value):
-    return pickle.loads(pickle.dumps(value))
 
 
 def play(worker):

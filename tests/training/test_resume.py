@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics._stateful import envelope
 from rlmetrics.testing import run_ranks
-from tests.support import IN_CI, NAN, ROOT, Clock, Seat, need, needs_fork, through_json
-from tests.training.test_logger import DISK_FULL, Recorder
+from tests.support import IN_CI, NAN, ROOT, Clock, Seat, need, needs_fork, pickled, through_json
+from tests.support.logs import DISK_FULL, Recorder, read_jsonl
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def no_room():
 
 
 def rows_of(path):
-    return [tuple(json.loads(line).values()) for line in path.read_text().splitlines()]
+    return [tuple(row.values()) for row in read_jsonl(path)]
 
 
 def logger_of(*sinks):
@@ -205,7 +205,7 @@ def test_a_damaged_state_is_refused_or_harmless_even_under_a_good_checksum(tmp_p
 
 each_way = pytest.mark.parametrize(
     "duplicate",
-    [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))],
+    [copy.deepcopy, pickled],
     ids=["copy", "pickle"],
 )
 
@@ -270,7 +270,7 @@ def test_a_pickle_with_a_torch_communicator_loads_where_there_is_no_group(tmp_pa
     logger.write({}, 1)
     stored = pickle.dumps([logger, rlm.Checkpoints(tmp_path, touch, comm=comm)])
     with mock.patch.object(rlm.TorchComm, "_find_seat", side_effect=ValueError("no group")):
-        pickle.loads(pickle.dumps(copy.deepcopy(pickle.loads(stored))))
+        pickled(copy.deepcopy(pickle.loads(stored)))
 
 
 def test_a_deep_copy_shares_a_communicator_that_cannot_be_pickled(tmp_path):
@@ -312,7 +312,7 @@ def test_a_console_keeps_its_speed_on_another_clock():
     console = rlm.Console(io.StringIO(), total_steps=1000)
     with mock.patch("time.monotonic", side_effect=[50, 55, 900, 905]):
         console({}, 400)
-        other = pickle.loads(pickle.dumps(console))
+        other = pickled(console)
         other({}, 500)
     assert other._file.getvalue().split()[-2:] == ["0:00:50", "left"]
 

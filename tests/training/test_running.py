@@ -1,6 +1,5 @@
 """The Normalizer's fast path agrees with the plain path, and with exact arithmetic."""
 
-import pickle
 import statistics
 from fractions import Fraction
 
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.training import _running
-from tests.support import INF, NAN, through_json
+from tests.support import INF, NAN, pickled, through_json
 
 
 def batches(random, shape, dtype, flawed):
@@ -114,6 +113,6 @@ def test_reading_saving_and_resuming_change_no_bit():
         assert watched.moments.count[0] == 8 * step + 8
         state, watched = through_json(watched.state_dict()), rlm.Normalizer(5)
         watched.load_state_dict(state)
-        watched = pickle.loads(pickle.dumps(watched))
+        watched = pickled(watched)
         assert watched(batch).tolist() == left_alone(batch).tolist()
     assert watched.state_dict() == left_alone.state_dict()

@@ -1,18 +1,13 @@
 """The checks can fail, each for its own law."""
 
 import collections
-import functools
 import math
-import pickle
-import sys
 
 import numpy as np
 import pytest
-from hypothesis import find, given
-from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics.testing import check_communicator, check_reducer, metric_trees, run_ranks, shards
+from rlmetrics.testing import check_communicator, check_reducer, run_ranks
 from tests.support import Counting
 
 Boxed = collections.namedtuple("Boxed", "total")
@@ -72,67 +67,6 @@ def test_a_broken_communicator_fails(spoil, law):
     with pytest.raises(AssertionError, match=law):
         run_ranks(lambda comm: check_communicator(Broken(comm)), 2)
     check_communicator(rlm.LocalComm())
-
-
-@pytest.mark.timeout(20)  # The group's own time-out is 60 seconds.
-def test_run_ranks_raises_the_cause_at_once():
-    with pytest.raises(ZeroDivisionError):
-        run_ranks(lambda comm: comm.allgather(1 / (2 - comm.rank)), 3)
-    with pytest.raises(RuntimeError, match="Rank 0 ended"):
-        run_ranks(lambda comm: comm.rank and comm.allgather(1), 2)
-
-
-def test_run_ranks_names_the_rank_that_raised():
-    with pytest.raises(KeyError) as caught:
-        run_ranks(lambda comm: comm.allgather({0: "a", 1: "b", 3: "d"}[comm.rank]), 4)
-    assert caught.value.args == (2,)
-    if sys.version_info >= (3, 11):
-        assert caught.value.__notes__ == ["Raised on rank 2 of 4."]
-
-
-async def coroutine(comm):
-    raise AssertionError
-
-
-def generator(comm):
-    yield
-
-
-async def async_generator(comm):
-    yield
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        coroutine,
-        lambda comm: coroutine(comm),
-        functools.partial(coroutine),
-        generator,
-        async_generator,
-    ],
-)
-def test_run_ranks_refuses_a_function_that_would_not_run(fn):
-    with pytest.raises(TypeError, match="runs nothing"):
-        run_ranks(fn, 2)
-
-
-def test_run_ranks_pickles():
-    sent = [1]
-    assert run_ranks(lambda comm: comm.allgather(sent)[0] is sent, 1) == [False]
-    with pytest.raises((pickle.PicklingError, AttributeError)):
-        run_ranks(lambda comm: comm.allgather(lambda: 1), 2)
-
-
-@given(st.lists(st.integers()), st.data())
-def test_shards_join_to_the_values(values, data):
-    assert rlm.flatten_lists(data.draw(shards(values))) == values
-
-
-def test_the_strategies_reach_the_hard_cases():
-    assert find(shards([1, 2]), lambda parts: len(parts) > 2 and [] in parts)
-    assert find(metric_trees(), lambda tree: "/" in "".join(rlm.flatten_tree(tree)))
-    assert find(metric_trees(), lambda tree: "nan" in repr(tree))
 
 
 def test_a_reducer_with_a_narrower_domain():
