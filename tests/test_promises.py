@@ -34,7 +34,10 @@ def stored(name):
 
 
 def stored_by_second_release(name):
-    return pickle.loads((SECOND_RELEASE / f"{name}.pickle").read_bytes())
+    data = (SECOND_RELEASE / f"{name}.pickle").read_bytes()
+    if b"numpy._core" in data and np.lib.NumpyVersion(np.__version__) < "1.26.1":
+        pytest.skip("this numpy cannot open the arrays that numpy 2 pickled")
+    return pickle.loads(data)
 
 
 def parameters_of(function):

@@ -201,6 +201,20 @@ def test_numpy_arrays_come_back_as_from_a_plain_pickle(array):
     assert got == [(type(item), repr(item)) for item in plainly_pickled(array)]
 
 
+def test_jax_random_keys_stay_keys():
+    jax = need("jax")
+    keys = jax.random.split(jax.random.key(0))
+    try:
+        wanted = plainly_pickled(keys)
+    except TypeError:  # JAX 0.8 cannot pickle them.
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            gathered(keys)
+    else:
+        assert [(type(key), repr(key)) for key in gathered(keys)] == [
+            (type(key), repr(key)) for key in wanted
+        ]
+
+
 def test_jax_arrays_come_back_as_from_a_plain_pickle():
     jax = need("jax")
     jnp = jax.numpy
@@ -210,7 +224,6 @@ def test_jax_arrays_come_back_as_from_a_plain_pickle():
         jnp.array([True, False]),
         jnp.zeros((0, 2)),
         jnp.full(2, 1.0),  # Weakly typed.
-        jax.random.split(jax.random.key(0)),
     ]:
         got = [(type(item), repr(item)) for item in gathered(array)]
         assert got == [(type(item), repr(item)) for item in plainly_pickled(array)]

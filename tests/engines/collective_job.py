@@ -154,7 +154,8 @@ def on_torch_with_a_death(address, rank):
         metrics.reduce()
     alone = rlm.Metrics()
     alone.merge(metrics.drain())
-    print(alone.reduce())
+    print(alone.reduce(), flush=True)
+    os._exit(0)  # At a normal exit, the threads of a broken gloo group may abort the process.
 
 
 if __name__ == "__main__":
