@@ -100,8 +100,8 @@ def split_evenly(total: SupportsInt, parts: SupportsInt) -> list[int]:
 class Every:
     """A schedule that fires once whenever the step has reached or passed a multiple of `steps`.
 
-    It asks `contains_multiple(previous, step, steps, "(]")`, so it fires on reaching a multiple,
-    where that function's default does not.
+    It agrees with `contains_multiple(previous, step, steps, "(]")`, so it fires on reaching a
+    multiple, where that function's default does not.
 
     Args:
         steps: The period. `Every(0)` never fires, which is how to switch a schedule off.
@@ -125,7 +125,7 @@ class Every:
         self._steps = whole_number("steps", steps, minimum=0)
         self._largest = whole_number("start", start)  # The largest step of any rank so far.
         self._own: int | None = None  # This rank's last step.
-        self._first = bool(first)
+        self._first = bool(first)  # Whether the next call fires whatever its step.
         self._comm = resolve(comm)
 
     def __call__(self, step: SupportsInt) -> bool:
@@ -211,7 +211,8 @@ class EverySeconds:
             now = self._clock()
             return bool(now - self._since >= self._seconds)
 
-        is_due = exchange(self._comm, f"EverySeconds({self._seconds:g})", prepare)[0]
+        answers = exchange(self._comm, f"EverySeconds({self._seconds:g})", prepare)
+        is_due = answers[0]  # Rank 0 decides for all.
         if is_due:
             self._since = now
         return is_due

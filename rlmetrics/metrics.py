@@ -31,7 +31,7 @@ from rlmetrics.trees import Tree, plain_key
 T = TypeVar("T")
 
 # The attributes that a copy builds anew. It takes all others along, a subclass's among them.
-_REBUILT = ("_state", "_worker", "_lock", "_outer_lock")
+_REBUILT = ("_state", "_worker_number", "_lock", "_outer_lock")
 
 _COPY_WARNING = (
     "This Metrics is a copy (a pickle, a deep copy or a forked child's), and drain() returns "
@@ -64,7 +64,7 @@ class Metrics:
     """
 
     # These two serve warnings only, and so stand outside the state.
-    _has_added = False  # Since it inherited values as a copy.
+    _has_added = False  # Whether it has taken in values since it became a copy.
     _advised_patterns: frozenset[str] = frozenset()
 
     def __init__(
@@ -83,7 +83,7 @@ class Metrics:
 
     def _start(self, state: State) -> None:
         self._state = state
-        self._worker = _new_worker_number()
+        self._worker_number = _new_worker_number()
         # `add` takes the inner lock only, so it goes on while `reduce` waits for other ranks.
         self._outer_lock = Lock("Metrics")
         self._lock = Lock("Metrics")
@@ -118,9 +118,10 @@ class Metrics:
             checked_step = check_step(step)
             while self._state.backlog.is_full():
                 self._state = worker.with_room(self._state)
-            if not self._state.backlog.tables.take(tree, weight):
+            is_in_table = self._state.backlog.tables.take(tree, weight)
+            if not is_in_table:
                 call = self._state.reader.read(tree, weight, checked_step, self._claim_for_call)
-                if type(call) is Call and not call.others:  # Plain numbers need no copy or check.
+                if type(call) is Call and not call.special:  # Plain numbers need no copy or check.
                     self._state.backlog.append_numbers(tree, call)
                 else:
                     self._state = worker.added(self._state, call)
@@ -129,11 +130,12 @@ class Metrics:
     def _claim_for_call(self, keys: list[Key]) -> None:
         self._claim([("in this call", keys)])
 
-    def _claim(self, keys_by_place: Sequence[tuple[str, list[Key]]]) -> None:
-        """Claim the names of new keys. What they clash with may have gone, so look twice."""
-        if any(self._state.names.try_claim(keys, where) for where, keys in keys_by_place):
+    def _claim(self, keys_by_source: Sequence[tuple[str, list[Key]]]) -> None:
+        """Claim the names of new keys, or raise if they clash with one that is in use."""
+        clashes = (self._state.names.try_claim(keys, where) for where, keys in keys_by_source)
+        if any(clashes):  # Perhaps only with a name that has gone.
             self._state = worker.with_fresh_names(self._state)
-            for where, keys in keys_by_place:
+            for where, keys in keys_by_source:
                 self._state.names.claim(keys, where)
 
     def timer(self, name: str) -> Timer:
@@ -180,14 +182,15 @@ class Metrics:
         self._reduce("Metrics.reduce", _no_note, lambda results, nans, notes: results, box)
         return box.value
 
-    def _reduce(self, call: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
+    def _reduce(self, name: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
+        """The work of `reduce` and of `Logger.log`, as `feed.Reduce` describes it."""
         with self._outer():
             try:
                 with self._lock:
                     state = self._fold()
                     now = self._clock()
                     self._state = worker.reduce_begun(state, now)
-                messages = pooling.gather(self._comm, call, state, self._worker, now, note)
+                messages = pooling.gather(self._comm, name, state, self._worker_number, now, note)
                 self._raise_faults([message.faults for message in messages])
                 results, total, carried, rounds = pooling.outcome_of(state, messages)
                 self._warn_of_nested_rules(total, stacklevel=4)
@@ -202,13 +205,14 @@ class Metrics:
                 raise
 
     def _outer(self) -> Lock:
-        """The outer lock, unless this thread has either: another might be waiting for that one."""
+        """Return the outer lock, or raise if this thread holds either lock already."""
+        # The outer lock's holder may be waiting for the inner one, which would be a deadlock.
         self._lock.unheld()
         return self._outer_lock.unheld()
 
     def _fold(self) -> State:
         """Fold the backlog. The caller has both locks, so no reduce is under way."""
-        self._undo_reduce()  # Ctrl-C may have cut that short.
+        self._undo_reduce()  # A second Ctrl-C may have kept a failed reduce from doing so.
         self._state = worker.folded(self._state)
         return self._state
 
@@ -250,7 +254,9 @@ class Metrics:
             with self._lock:
                 state = self._fold()
                 now = self._clock()
-            messages = pooling.gather(comm, "Metrics.peek", state, self._worker, now, _no_note)
+            messages = pooling.gather(
+                comm, "Metrics.peek", state, self._worker_number, now, _no_note
+            )
             outcome = pooling.outcome_of(state, messages)
             self._warn_of_nested_rules(outcome.total, stacklevel=3)
             return outcome.results
@@ -276,7 +282,7 @@ class Metrics:
             if state.has_inherited and self._has_added:
                 warnings.warn(_COPY_WARNING, stacklevel=2)
             now = self._clock()
-            partial = pooling.partial_of(state, self._worker, now)
+            partial = pooling.partial_of(state, self._worker_number, now)
             self._state = worker.drained(state, now)
         return partial
 
@@ -299,7 +305,8 @@ class Metrics:
             check_same_rules(rules.labels, "here", source)
         with self._lock.unheld():
             self._claim(list(new_keys(sources)))
-            ledger = with_worker_renamed(rules, unpack(rules, sources), [self._worker], MERGED_BACK)
+            ledger = unpack(rules, sources)
+            ledger = with_worker_renamed(rules, ledger, [self._worker_number], MERGED_BACK)
             self._state = worker.merged(self._state, ledger)
             self._has_added = True
 
@@ -347,6 +354,7 @@ class Metrics:
         """
         envelope.check("Metrics", state)
         loaded = saving.from_state_dict(state, self._state.rules, self._comm, self._clock())
+        # Any state gets a link, so that no `if` comes between the two assignments below.
         link = state if isinstance(state, LinkedState) else LinkedState(state, Box(None), None)
         with self._outer(), self._lock:
             self._state = loaded  # With the next line, this is one step.
@@ -375,7 +383,7 @@ class Metrics:
         return envelope.deep_copy(self, self._copy_state(), memo)
 
     def _after_fork(self) -> None:
-        self._worker = _new_worker_number()
+        self._worker_number = _new_worker_number()
         self._become_copy()
 
     def _become_copy(self) -> None:
@@ -386,7 +394,8 @@ class Metrics:
 
     def __repr__(self) -> str:
         with self._lock.unheld():
-            state = self._state = worker.folded(self._state)
+            state = worker.folded(self._state)
+            self._state = state
         keys = [*state.interval.ledger.partials, *state.carried.partials]
         views: dict[str, list[View]] = {key.name: [] for key in keys}
         for key in keys:

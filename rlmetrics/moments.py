@@ -46,6 +46,7 @@ class Moments:
 
     @classmethod
     def _from_parts(cls, fields: tuple[Field, ...], seen: int, shape: Shape) -> Moments:
+        """Undo `_parts`. Stored pickles call this by name."""
         moments = cls.__new__(cls)
         moments._summary = Summary(*fields)
         moments._seen = seen
@@ -82,6 +83,7 @@ class Moments:
         return cls._from_parts(scan.summarise_columns(rows), len(rows), row_shape)
 
     def _shaped(self, field: _Number | Array) -> _Number | Array:
+        """A field of the summary as users get it: a number, or a new array shaped as a row."""
         if isinstance(field, np.ndarray):
             return field.reshape(self._shape).copy()
         return field
@@ -363,12 +365,12 @@ class _Batch(NamedTuple):
 
 def _read_batch(values: Values, weight: Values | None, comm: Communicator | None) -> _Batch:
     located = locate("values", values, resolve(comm))
-    is_shared = isinstance(located, Share)
-    array = as_floats(as_array("values", values if is_shared else located))
+    is_in_pieces = isinstance(located, Share)
+    array = as_floats(as_array("values", values if is_in_pieces else located))
     checked_weight = None if weight is None else check_weight(weight)
     if isinstance(checked_weight, Weights):
         check_weight_shape("values", array.shape, checked_weight.shape)
-    if is_shared:
+    if is_in_pieces:  # All of it is scaled here, but other ranks may count some of it.
         return _Batch(array, checked_weight, _summarise_own(values, weight, comm))
     return _Batch(array, checked_weight, scan.summarise(array, checked_weight))
 

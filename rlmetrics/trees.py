@@ -58,14 +58,14 @@ def children(node: Any, open_dataclasses: bool = True) -> Children | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _field_names(kind: Any) -> list[str] | None:
+def _field_names(cls: Any) -> list[str] | None:
     """The fields of a dataclass or attrs class, unless it stands for a number or an array."""
-    if hasattr(kind, "__array__") or issubclass(kind, Real | Sequence):
+    if hasattr(cls, "__array__") or issubclass(cls, Real | Sequence):
         return None
-    if dataclasses.is_dataclass(kind):
-        return [field.name for field in dataclasses.fields(kind)]
-    if hasattr(kind, "__attrs_attrs__"):
-        return [field.name for field in kind.__attrs_attrs__]
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    if hasattr(cls, "__attrs_attrs__"):
+        return [field.name for field in cls.__attrs_attrs__]
     return None
 
 
@@ -122,7 +122,7 @@ def _collect(
 
 
 def nest(items: Iterable[tuple[Path, Any]]) -> dict[Any, Any]:
-    """Build nested dicts from paths and values. Anything else takes the place of a None."""
+    """Build nested dicts from paths and values. A None gives way to a value or a branch there."""
     tree: dict[Any, Any] = {}
     for path, value in items:
         branch = tree

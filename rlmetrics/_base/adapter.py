@@ -16,16 +16,16 @@ class Sharding(NamedTuple):
 
     holders: dict[Region, frozenset[int]]  # The processes that have each shard.
     local: dict[Region, Any]  # The shards that this process has.
-    process: int
-    processes: int
-    framework: str
+    process: int  # This one, as the framework numbers them.
+    processes: int  # How many there are.
+    framework: str  # "torch" or "jax".
 
 
 class Framework(Protocol):
     """Each function takes the framework's own arrays. Only `wait` and `read` wait for a device."""
 
     def check(self, array: Any) -> None:
-        """Raise `TypeError`, with words that follow the array's name, if it cannot be read."""
+        """Raise `TypeError` if it cannot be read. The caller puts its name before the message."""
 
     def sharding(self, array: Any) -> Sharding | None:
         """None unless it is a global array. Raise `TypeError` as `check` does."""
@@ -34,13 +34,13 @@ class Framework(Protocol):
         """Whether it is global, on a device, or not yet computed."""
 
     def as_numbers(self, values: list[Any]) -> list[Any]:
-        """Any values, with its real scalars that are not remote turned into Python numbers."""
+        """Turn this framework's real scalars into Python numbers, unless they are remote."""
 
     def place(self, array: Any) -> Hashable:
         """Equal for arrays that can be stacked on their device."""
 
     def stack(self, scalars: list[Any]) -> Any:
-        """A new array that starts with these, which are few and have one place."""
+        """A new array of a few scalars with one `place`. It may have padding at its end."""
 
     def copy(self, array: Any) -> Any:
         """A new array on the same device, with no autograd graph."""

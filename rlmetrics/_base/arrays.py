@@ -31,7 +31,8 @@ Values = _Item | Sequence[_Item | list[Any] | tuple[Any, ...] | None]  # What `a
 # 256 kB of float64: a block and one scratch copy stay in the L2 cache between passes.
 BLOCK = 32_768
 
-_NUMPY_INTEGERS = [np.dtype(code).type for code in "bhilqBHILQ"]
+# The exact types of a "plain number": a scalar that needs no conversion or check.
+_NUMPY_INTEGERS = [np.dtype(code).type for code in "bhilqBHILQ"]  # Each width, signed or not.
 WHOLE_TYPES: frozenset[type] = frozenset({int, bool, np.bool_, *_NUMPY_INTEGERS})
 NUMBER_TYPES: frozenset[type] = WHOLE_TYPES | {float, np.float16, np.float32, np.float64}
 
@@ -40,7 +41,10 @@ _THIRD_PARTY = 2  # What `dtype.isbuiltin` is for bfloat16 and its relatives.
 
 
 def as_array(what: str, value: Any, depth: int = 0) -> Array:
-    """Return `value` as an array, which may share its memory. Errors call it `what`."""
+    """Return `value` as an array, which may share its memory.
+
+    Errors call it `what`. `depth` counts the lists around it, so that a cycle is noticed.
+    """
     array = value if type(value) is np.ndarray else _convert(what, value, depth)
     dtype = array.dtype
     if dtype.isbuiltin == _THIRD_PARTY:
@@ -76,7 +80,7 @@ def _convert(what: str, value: Any, depth: int) -> Array:
     )
 
 
-def _from_masked_array(what: str, value: Any, depth: int) -> Array:
+def _from_masked_array(what: str, value: "np.ma.MaskedArray[Any, Any]", depth: int) -> Array:
     data = as_array(what, value.data, depth + 1)
     mask = np.ma.getmaskarray(value)
     return np.where(mask, np.nan, data) if mask.any() else data
@@ -159,6 +163,7 @@ def join(parts: Sequence[Array]) -> Array:
     first = parts[0]
     if all(part.ndim == 1 and part.dtype == first.dtype for part in parts):
         return np.concatenate(parts)
+    # An empty list fits rows of any shape. Other empty parts have a row shape that must agree.
     shaped = [part for part in parts if part.shape != (0,)] or [first]
     for part in shaped:
         check_row_shapes(shaped[0].shape[1:], part.shape[1:])

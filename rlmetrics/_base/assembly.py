@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import NUMBER_TYPES, Array, as_array, join
+from rlmetrics._base.arrays import NUMBER_TYPES, Array, Shape, as_array, join
 from rlmetrics._base.frameworks import is_remote
 from rlmetrics._base.regions import Pasted, Region, paste, shape_of, whole
 from rlmetrics._base.shares import Ranks, Share, as_share, has_remote_array, locate
 from rlmetrics._base.weights import Weight, Weights, check_weight, check_weight_shape
 
-# A weight that cannot be checked in full yet is a share, even if it is one array on a device.
+# What `locate_weight` gives. A weight with unread values is a `Share`, even if it is one array.
 LocatedWeight = Weight | Share
 
 
@@ -60,11 +60,13 @@ def assemble_weight(weight: LocatedWeight) -> LocatedWeight:
         return check_weight(paste(weight.pieces, whole(weight.shape)).values)
     for piece in weight.pieces:
         check_weight(piece.array)
-    return weight if weight.shape else 0.0
+    if not weight.shape:  # One number that only other processes hold, so nothing counts here.
+        return 0.0
+    return weight
 
 
 def own_values(share: Share, weight: LocatedWeight) -> tuple[Array, Weight]:
-    """The rows that the pieces lie in, and a weight under which only the pieces count."""
+    """The whole rows that this rank's pieces lie in, and a weight that is 0 outside the pieces."""
     values, is_own = _assemble(share)
     if not share.pieces:
         return values, None
@@ -72,10 +74,13 @@ def own_values(share: Share, weight: LocatedWeight) -> tuple[Array, Weight]:
         return values, check_weight(_weights_of_rows(share, weight) * is_own)
     if weight is None:
         return values, None if is_own.all() else check_weight(is_own)
+    # One number is divided among the elements of the whole value, those of other ranks too.
     size = math.prod(share.shape)
     if not is_own.all():
         return values, check_weight(is_own * (weight / size))
-    return values, weight if values.size == size else weight * values.size / size
+    if values.size == size:
+        return values, weight
+    return values, weight * values.size / size
 
 
 def _assemble(share: Share) -> Pasted:
@@ -118,13 +123,18 @@ def own_part(what: str, value: Any, comm: Ranks, whole_axes: int = 0) -> Array:
     """`as_array`, but of a global array only what this rank counts, with the last axes whole."""
     if type(value) is np.ndarray:
         return as_array(what, value)
-    share = locate(what, value, comm)
-    if not isinstance(share, Share):
-        return as_array(what, share)
-    values, is_own = _assemble(_read(share))
-    if values.shape == share.shape and is_own.all():
+    located = locate(what, value, comm)
+    if not isinstance(located, Share):
+        return as_array(what, located)
+    values, is_own = _assemble(_read(located))
+    if values.shape == located.shape and is_own.all():
         return values
-    item_shape = share.shape[max(len(share.shape) - whole_axes, 0) :]
+    batch_axes = max(len(located.shape) - whole_axes, 0)
+    return _own_items(what, values, is_own, item_shape=located.shape[batch_axes:])
+
+
+def _own_items(what: str, values: Array, is_own: Array, item_shape: Shape) -> Array:
+    """One row for each item of which this rank has all. It may have no item in part."""
     item_size = math.prod(item_shape)
     if not values.size:
         return values.reshape(0, *item_shape)

@@ -19,9 +19,9 @@ def describe(value: object) -> str:
 
 def in_context(context: str, error: Exception) -> Exception:
     """Restate `error` with `context` in front, as a built-in type that any rank can raise."""
-    for kind in (TypeError, ValueError):
-        if isinstance(error, kind):
-            return kind(f"{context}: {error}")
+    for cls in (TypeError, ValueError):
+        if isinstance(error, cls):
+            return cls(f"{context}: {error}")
     return RuntimeError(f"{context}: {type(error).__name__}: {error}")
 
 
@@ -81,8 +81,8 @@ def as_list(name: str, items: Iterable[T]) -> list[T]:
 def _is_table(value: object) -> bool:
     """Whether it is a data frame, such as those of pandas, Polars, Dask and Arrow."""
     # The type is asked, because a pandas Series has an attribute for each label of its index.
-    kind = type(value)
-    return hasattr(kind, "columns") and hasattr(kind, "shape")
+    cls = type(value)
+    return hasattr(cls, "columns") and hasattr(cls, "shape")
 
 
 def check_axis(axis: object) -> None:

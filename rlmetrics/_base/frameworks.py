@@ -8,13 +8,14 @@ from typing import Any
 from rlmetrics._base.adapter import Framework
 
 
-def _find(kind: type) -> Framework | None:
-    """A value of a framework's type exists only once its owner has imported that framework."""
-    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+def _find(cls: type) -> Framework | None:
+    # Nothing is imported to find out: whoever has an array has imported its framework already.
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "Tensor") and issubclass(cls, torch.Tensor):
         from rlmetrics._base import torch_tensors
 
         return torch_tensors
-    if kind.__name__ == "ArrayImpl" and "jax" in sys.modules:
+    if cls.__name__ == "ArrayImpl" and "jax" in sys.modules:
         from rlmetrics._base import jax_arrays
 
         return jax_arrays

@@ -13,16 +13,17 @@ from rlmetrics._base.regions import Region
 
 jax: Any = import_optional("jax", extra="jax")
 
-# Before that, `device_put` may give the same buffer back, and a donation would take our copy too.
+# Before 0.6, `device_put` may give the same buffer back, and a donation would take our copy too.
+# With those releases no local array counts as remote, so each is read at once.
 _CAN_COPY = jax.__version_info__ >= (0, 6)
 
-_FEW = 4  # So many arrays are transferred one by one.
-_PER_STACK = 16  # More are first stacked on their device, so many at a time.
+_FEW = 4  # Up to this many arrays are transferred one by one.
+_PER_STACK = 16  # More are first stacked on their device, this many at a time.
 _LARGE = 1 << 14  # An array with more elements is worth a transfer of its own.
 
 # JAX compiles once for each number, shape and place of arguments, so all of them are bounded.
 _stacked = jax.jit(lambda *arrays: jax.numpy.stack(arrays))
-_compiled: set[Hashable] = set()
+_compiled: set[Hashable] = set()  # Each `_signature` for which `_as_few` has compiled.
 _MOST_PROGRAMS = 64
 
 
@@ -133,11 +134,12 @@ def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(arrays) == 1:
         return [np.asarray(arrays[0])]
     groups = list(grouped(arrays, _signature).values())
-    stacks = jax.device_get([_as_few(alike) for alike in groups])
+    stacks_of_groups = jax.device_get([_as_few(alike) for alike in groups])
     values = {}
-    for alike, blocks in zip(groups, stacks):
+    for alike, stacks in zip(groups, stacks_of_groups):
         first = alike[0]
-        flat = np.concatenate(blocks, axis=None)[: len(alike) * first.size]
+        padded = np.concatenate(stacks, axis=None)
+        flat = padded[: len(alike) * first.size]
         for array, row in zip(alike, flat.reshape(len(alike), first.size)):
             values[id(array)] = row.reshape(first.shape)
     return [values[id(array)] for array in arrays]
@@ -152,7 +154,8 @@ def _as_few(arrays: list[Any]) -> list[Any]:
     """Stack alike arrays on their device, with padding at the end, until few are left."""
     signature = _signature(arrays[0])
     may_compile = signature in _compiled or len(_compiled) < _MOST_PROGRAMS
-    if len(arrays) <= _FEW or not 0 < arrays[0].size <= _LARGE or not may_compile:
+    is_worth_stacking = len(arrays) > _FEW and 0 < arrays[0].size <= _LARGE
+    if not (is_worth_stacking and may_compile):
         return arrays
     _compiled.add(signature)
     with _own_settings(arrays[0].dtype):

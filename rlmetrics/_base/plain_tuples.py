@@ -15,12 +15,12 @@ def _pickle_as_tuple(value: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple, (tuple(value),)
 
 
-def stored_plain(kind: T) -> T:
+def stored_plain(cls: T) -> T:
     """Mark a named tuple as one that states and pickles hold without its names."""
-    if "__reduce__" not in vars(kind):
-        kind.__reduce__ = _pickle_as_tuple  # type: ignore[assignment]
-    STORED_PLAIN.add(kind)
-    return kind
+    if "__reduce__" not in vars(cls):
+        cls.__reduce__ = _pickle_as_tuple  # type: ignore[assignment]
+    STORED_PLAIN.add(cls)
+    return cls
 
 
 def without_names(value: Any) -> Any:

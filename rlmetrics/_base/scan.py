@@ -60,7 +60,8 @@ def _summarise_about(centre: float, values: Array) -> Summary | None:
         high = float(np.fmax.reduce(values))
     correction = count * offset * offset
     # Taking a large part of the squares away again would cancel their digits.
-    if not 8 * correction <= squares < math.inf:
+    keeps_digits = 8 * correction <= squares
+    if not (keeps_digits and squares < math.inf):
         return None
     return Summary(count, float(count), centre, offset, squares - correction, low, high)
 
@@ -69,6 +70,6 @@ def _deviations(values: Array, centre: float) -> Array:
     """`values - centre`, in a new float64 array."""
     if values.dtype == np.float64:
         return values - centre
-    deviations = values.astype(np.float64)  # A subtraction that also converts is slower than both.
+    deviations = values.astype(np.float64)  # Two steps are quicker than one that does both.
     deviations -= centre
     return deviations

@@ -29,7 +29,7 @@ class Ranks(Protocol):
 
 @runtime_checkable
 class _KnowsProcesses(Protocol):
-    """A hook that our own communicators have."""
+    """A communicator that can tell which process each of its ranks is, as our own can."""
 
     def _processes(self, sharding: Sharding) -> Sequence[int] | None:
         """Each rank's process, as `sharding` numbers them, or None if that is not known."""
@@ -119,22 +119,22 @@ def _own_regions(what: str, sharding: Sharding, comm: Ranks) -> list[Region]:
     """The shards for which this is the lowest rank of `comm` that holds them."""
     if all(holders == {sharding.process} for holders in sharding.holders.values()):
         return list(sharding.holders)  # No other process knows of this array.
-    processes, own_place = _processes_in_order(what, sharding, comm)
+    processes, own_index = _processes_in_order(what, sharding, comm)
     own = []
     for region, holders in sharding.holders.items():
-        places = [place for place, process in enumerate(processes) if process in holders]
-        if not places and size_of(region):
+        indices = [index for index, process in enumerate(processes) if process in holders]
+        if not indices and size_of(region):
             raise ValueError(
                 f"{what} has a shard that only the processes {sorted(holders)} hold, and none of "
                 "them is in the communicator. Use one that has them, or pass each rank's own shard."
             )
-        if places and places[0] == own_place:
+        if indices and indices[0] == own_index:
             own.append(region)
     return own
 
 
 def _processes_in_order(what: str, sharding: Sharding, comm: Ranks) -> tuple[Sequence[int], int]:
-    """The process of each rank, and this rank's place among them."""
+    """The process of each rank, and this rank's index in that list."""
     if comm.size == 1:
         return [sharding.process], comm.rank
     if isinstance(comm, _KnowsProcesses):

@@ -83,7 +83,9 @@ def of_columns(rows: Array) -> Summary:
             deviations[is_nan] = 0.0
         offset = np.add.reduce(deviations) / divisor
         squares = np.einsum("ij,ij->j", deviations, deviations)
-        floor = 0.0 * squares  # NaN where the squares overflowed, which `fmax` then leaves alone.
+        # Rounding must not take the squares below 0. Where they overflowed, this floor is NaN,
+        # which `fmax` ignores, so that they do not turn into 0.
+        floor = 0.0 * squares
         squares = np.fmax(squares - count * offset * offset, floor)
     return Summary(count, count.astype(np.float64), centre, offset, squares, low, high)
 
@@ -137,7 +139,7 @@ def pool(heavy: Summary, light: Summary, fraction: Field) -> tuple[Field, Field,
     move = gap * fraction
     offset = heavy.offset + move
     centre = heavy.centre + offset
-    rounded_away = offset - (centre - heavy.centre)
+    rounded_away = offset - (centre - heavy.centre)  # What `centre` has lost is the new offset.
     squares = heavy.squares + light.squares + move * gap * heavy.weight
     return centre, rounded_away, squares
 

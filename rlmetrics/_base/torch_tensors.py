@@ -109,6 +109,7 @@ def _plain(array: Any) -> Any:
 
 
 def is_remote(array: Any) -> bool:
+    # A subclass may be global or unfinished, even on the CPU.
     return not (array.is_cpu and type(array) in _PLAIN)
 
 
@@ -159,7 +160,8 @@ def _read_together(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(tensors) == 1:
         return [_to_numpy(tensors[0])]
     flat = _to_numpy(torch.cat([tensor.reshape(-1) for tensor in tensors]))
-    bounds = itertools.pairwise(itertools.accumulate(map(torch.numel, tensors), initial=0))
+    offsets = itertools.accumulate(map(torch.numel, tensors), initial=0)
+    bounds = itertools.pairwise(offsets)
     return [flat[start:stop].reshape(each.shape) for each, (start, stop) in zip(tensors, bounds)]
 
 

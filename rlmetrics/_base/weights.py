@@ -64,7 +64,7 @@ def _is_mask(array: Array) -> bool:
         return True
     if array.dtype.kind == "f":
         return all(((block == 0) | (block == 1)).all() for block in flat_blocks(array))
-    # One pass finds any other bit than the lowest, the sign among them.
+    # An integer other than 0 and 1, even a negative one, sets a bit above the lowest.
     return int(np.bitwise_or.reduce(array, axis=None)) in (0, 1)
 
 
@@ -90,7 +90,7 @@ def check_weight_shape(what: str, shape: Shape, weight_shape: Shape) -> None:
 
 
 def spread(weight: float | Weights, array: Array) -> Array:
-    """The weight of each element of `array`, as a read-only view."""
+    """The weight of each element of `array`. It is no copy, so do not write to it."""
     if not isinstance(weight, Weights):
         return np.broadcast_to(_weight_of_each(weight, array), array.shape)
     if weight.shape == array.shape:
@@ -109,7 +109,7 @@ def flat_blocks(array: Array) -> Iterator[Array]:
 
 
 def _flat_slice(array: Array, start: int, stop: int) -> Array:
-    """`array.flat[start:stop]`, which is ten times slower. `reshape` alone may copy all of it."""
+    """As `array.flat[start:stop]`, but ten times as fast, and with no copy of all of `array`."""
     if array.flags.c_contiguous or array.ndim == 1:
         return array.reshape(-1)[start:stop]
     row_size = array.size // len(array)
@@ -134,11 +134,16 @@ def weighted_blocks(array: Array, weight: Weight) -> Iterator[Block]:
             yield Block(values, None)
     elif isinstance(weight, Weights):
         for values, weights in zip(flat_blocks(array), flat_blocks(spread(weight, array))):
-            counts = weights.astype(bool, copy=False)
-            yield Block(values[counts], None if weight.is_mask else as_floats(weights[counts]))
-    elif each := _weight_of_each(weight, array):
-        for values in flat_blocks(array):
-            yield Block(values, np.full(len(values), each))
+            has_weight = weights.astype(bool, copy=False)
+            if weight.is_mask:
+                yield Block(values[has_weight], None)
+            else:
+                yield Block(values[has_weight], as_floats(weights[has_weight]))
+    else:
+        each = _weight_of_each(weight, array)
+        if each > 0:
+            for values in flat_blocks(array):
+                yield Block(values, np.full(len(values), each))
 
 
 def present_blocks(array: Array, weight: Weight = None) -> Iterator[Block]:

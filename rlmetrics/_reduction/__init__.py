@@ -12,6 +12,6 @@
 `rules` and `patterns` choose each key's reducer, `nested_rules` notices those that miss their keys,
 and `names` refuses keys that clash.
 
-Each module called `fast_*` is an accelerator, which changes no result and hands back whatever it
-cannot do. One more, `_stateful.fast_tables`, lives with the backlog that it fills.
+Each module called `fast_*` is an accelerator, which changes no result and leaves to the plain
+path what it cannot do. One more, `_stateful.fast_tables`, lives with the backlog that it fills.
 """

@@ -1,4 +1,4 @@
-"""The plain path from one value, with its weight and step, to a partial for each of its keys."""
+"""The plain path of a fold: from a batch, which is one leaf's value in one call, to partials."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -34,7 +34,9 @@ def fold_value(leaf: Leaf, value: Any, weight: Weight, step: int) -> Folded:
         most_nans = max(most_nans, nans)
         if found:
             partial = merge_all(view.reducer, found)
-            partials[key] = partial if step == NO_STEP else view.reducer._at_step(partial, step)
+            if step != NO_STEP:
+                partial = view.reducer._at_step(partial, step)
+            partials[key] = partial
     return Folded(partials, most_nans)
 
 
@@ -52,7 +54,7 @@ def _partials_of(view: View, blocks: Iterable[Block], weight: Weight) -> tuple[l
             block = _for_users_reducer(view, block, weight)
         partials.append(reducer.partial(block.values, block.weights))
         unmerged += len(block.values)
-        # A merge copies all that a partial keeps. Merged no sooner, the work stays linear.
+        # A merge copies all that a partial keeps, so wait for as many new values to stay linear.
         if unmerged > view.traits.keeps and len(partials) > 1:
             partials = [merge_all(reducer, partials)]
             unmerged = 0
@@ -82,7 +84,8 @@ def _blocks_of_rows(array: Array, weight: Weight) -> Iterator[Block]:
     row_size = max(math.prod(array.shape[1:]), 1)
     rows_per_block = max(BLOCK // row_size, 1)
     weights = None if weight is None else spread(weight, array)
-    for start in range(0, max(len(array), 1), rows_per_block):  # Even no rows have a shape.
+    # An array with no rows gives one block too, since its reducer must learn their shape.
+    for start in range(0, max(len(array), 1), rows_per_block):
         rows = slice(start, start + rows_per_block)
         yield _present_rows(array[rows], None if weights is None else as_floats(weights[rows]))
 

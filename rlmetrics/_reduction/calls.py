@@ -11,11 +11,11 @@ from rlmetrics._reduction.walking import Walk
 
 
 class Call(NamedTuple):
-    """Its arrays may still be the caller's own."""
+    """The leaves of one tree with their values. Its arrays may still be the caller's own."""
 
     leaves: tuple[Leaf, ...]
     values: Sequence[Any]  # For each leaf a number, a numpy array, a string or None.
-    others: Sequence[int]  # Where the values are that may be more than a number.
+    special: Sequence[int]  # Indices of values. The rest are plain numbers with a simple rule.
     weight: Weight
     step: int
 
@@ -29,6 +29,7 @@ def host_call(walk: Walk, weight: Weight, step: int) -> Call:
 
 
 def host_value(leaf: Leaf, value: Any, weight: Weight) -> Any:
+    """Check one value, and return it as a `Call` holds it."""
     if leaf.kind == NONE:
         return None
     if leaf.kind == STRING:

@@ -21,15 +21,18 @@ class Column(NamedTuple):
         return self.weights.count(None) < len(self.weights)
 
 
+_ColumnFields = tuple[Leaf, list[Any], list[Weight], list[int]]  # While they still grow.
+
+
 def columns_of(calls: Sequence[Call]) -> list[Column]:
     """The columns in order of first appearance."""
-    found: dict[tuple[Path, str], tuple[Leaf, list[Any], list[Weight], list[int]]] = {}
+    found: dict[tuple[Path, str], _ColumnFields] = {}
     for call in calls:
         for leaf, value in zip(call.leaves, call.values):
-            place = leaf.path, leaf.kind
-            if place not in found:
-                found[place] = leaf, [], [], []
-            _, values, weights, steps = found[place]
+            path_and_kind = leaf.path, leaf.kind
+            if path_and_kind not in found:
+                found[path_and_kind] = leaf, [], [], []
+            _, values, weights, steps = found[path_and_kind]
             values.append(value)
             weights.append(call.weight)
             steps.append(call.step)

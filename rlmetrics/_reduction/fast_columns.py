@@ -1,4 +1,4 @@
-"""Accelerator: calls with the same leaves are the rows of a table, which `zip` turns at once."""
+"""Accelerator: `zip` turns all calls that have the same leaves into columns at once."""
 
 import operator
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from rlmetrics._reduction.columns import Column
 
 
 def columns_of(calls: Sequence[Call]) -> list[Column] | None:
-    """What `columns.columns_of` gives, or None if a leaf is in two tables and would lose order."""
-    tables = grouped(calls, operator.attrgetter("leaves"))
-    places = set()
+    """What `columns.columns_of` gives, or None if two groups share a leaf, losing its order."""
+    groups = grouped(calls, operator.attrgetter("leaves"))
+    seen = set()
     columns = []
-    for leaves, rows in tables.items():
-        weights = [call.weight for call in rows]
-        steps = [call.step for call in rows]
-        for leaf, values in zip(leaves, zip(*[call.values for call in rows])):
-            if (leaf.path, leaf.kind) in places:
+    for leaves, group in groups.items():
+        weights = [call.weight for call in group]
+        steps = [call.step for call in group]
+        for leaf, values in zip(leaves, zip(*[call.values for call in group])):
+            if (leaf.path, leaf.kind) in seen:
                 return None
-            places.add((leaf.path, leaf.kind))
+            seen.add((leaf.path, leaf.kind))
             columns.append(Column(leaf, values, weights, steps))
     return columns

@@ -15,4 +15,4 @@ def selected(call: Call) -> Call | None:
         if not leaf.rule.is_simple:
             return None
         values.append(value[spread(mask, value)] if leaf.kind == NUMBER else value)
-    return Call(call.leaves, values, call.others, None, call.step)
+    return Call(call.leaves, values, call.special, None, call.step)

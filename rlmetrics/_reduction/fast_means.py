@@ -26,7 +26,9 @@ def fold_column(column: Column) -> Folded | None:
             return None
     except (OverflowError, ValueError):  # `fsum` refuses a total that is too large, or inf - inf.
         return None
-    return Folded(dict.fromkeys(leaf.keys, total)) if math.isfinite(total.weighted_sum) else None
+    if not math.isfinite(total.weighted_sum):
+        return None
+    return Folded(dict.fromkeys(leaf.keys, total))
 
 
 def _total_of_numbers(column: Column) -> Total:

@@ -1,4 +1,4 @@
-"""Accelerator: most workers send the same keys, so their partials are a table too."""
+"""Accelerator: most workers send the same keys, so `zip` can sort their partials by key."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from rlmetrics._reduction.names import Key
 
 
-def by_key(tables: Sequence[Mapping[Key, Any]]) -> dict[Key, Sequence[Any]] | None:
-    """Each key's partials in order, or None unless all tables have the same keys."""
-    keys = list(tables[0]) if tables else []
-    if any(list(table) != keys for table in tables):
+def by_key(all_partials: Sequence[Mapping[Key, Any]]) -> dict[Key, Sequence[Any]] | None:
+    """Each key's partials in order, or None unless all have the same keys in the same order."""
+    keys = list(all_partials[0]) if all_partials else []
+    if any(list(partials) != keys for partials in all_partials):
         return None
-    return dict(zip(keys, zip(*[table.values() for table in tables])))
+    return dict(zip(keys, zip(*[partials.values() for partials in all_partials])))

@@ -24,18 +24,18 @@ _SMALL = 2048  # An array with more elements is worth a batch of its own.
 
 
 def runs_of(column: Column) -> Iterator[Column]:
-    """Cut a column where the sort of its values changes."""
+    """Cut a column into runs, whose values can all be joined or else all cannot."""
     if NUMBER_TYPES.issuperset(map(type, column.values)):
         yield column
         return
     start = 0
-    for _, run in itertools.groupby(map(_sort_of, column.values, column.weights)):
+    for _, run in itertools.groupby(map(_join_key, column.values, column.weights)):
         part = slice(start, start + len(list(run)))
         yield Column(column.leaf, column.values[part], column.weights[part], column.steps[part])
         start = part.stop
 
 
-def _sort_of(value: Any, weight: Weight) -> str | None:
+def _join_key(value: Any, weight: Weight) -> str | None:
     """Equal for values that can be joined, and None for one that cannot."""
     if type(value) in NUMBER_TYPES:
         return _NUMBERS
@@ -46,10 +46,10 @@ def _sort_of(value: Any, weight: Weight) -> str | None:
 
 def fold_run(run: Column) -> Folded | None:
     """The partials of a run from `runs_of`, or None if its values must go one by one."""
-    sort = _sort_of(run.values[0], run.weights[0])
-    if sort is None or run.leaf.kind != NUMBER or not run.leaf.rule.is_simple:
+    join_key = _join_key(run.values[0], run.weights[0])
+    if join_key is None or run.leaf.kind != NUMBER or not run.leaf.rule.is_simple:
         return None
-    return _fold_numbers(run) if sort == _NUMBERS else _fold_arrays(run)
+    return _fold_numbers(run) if join_key == _NUMBERS else _fold_arrays(run)
 
 
 def _fold_numbers(run: Column) -> Folded:
@@ -71,7 +71,7 @@ def _fold_numbers(run: Column) -> Folded:
 
 
 def _exact(numbers: Sequence[Any], floats: Array, picks: bool) -> Array:
-    """Integers if all numbers are. For a reducer that picks one, each as its own type."""
+    """The numbers as integers if all are, else as `floats`. With `picks`, each int stays one."""
     types = set(map(type, numbers))
     if types <= WHOLE_TYPES:
         return widen(from_numbers(numbers))
@@ -104,17 +104,17 @@ def _weight_of_each(run: Column, sizes: Sequence[int]) -> Array | None:
     """The weight of each element, where the values of the run have these sizes."""
     if not run.has_weights():
         return None
-    shares = [
+    per_element = [
         weight / max(size, 1) if isinstance(weight, float) else 1.0
         for weight, size in zip(run.weights, sizes)
     ]
-    return np.repeat(shares, sizes)
+    return np.repeat(per_element, sizes)
 
 
 def _presence(values: Array, weights: Array | None) -> tuple[Array, int]:
     """Which values count, and how many would have if they were not NaN."""
-    is_present = values == values
+    is_present = values == values  # False for NaN. `np.isnan` refuses ints beyond 64 bits.
     if weights is None:
         return is_present, len(values) - int(np.count_nonzero(is_present))
-    counts = weights > 0
-    return is_present & counts, int(np.count_nonzero(counts & ~is_present))
+    has_weight = weights > 0
+    return is_present & has_weight, int(np.count_nonzero(has_weight & ~is_present))

@@ -9,8 +9,8 @@ from rlmetrics._reduction.walking import Walk
 
 def as_numbers(values: list[Any]) -> list[Any]:
     """The values with such scalars as numbers, and with all others as they are."""
-    for kind in set(map(type, values)):
-        if framework := framework_of(kind):
+    for cls in set(map(type, values)):
+        if framework := framework_of(cls):
             values = framework.as_numbers(values)
     return values
 

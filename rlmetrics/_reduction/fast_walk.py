@@ -13,11 +13,14 @@ from rlmetrics.trees import Path, children, plain_key
 
 
 class _Branch:
+    """A node of the trie: what has been seen in the dict at `path`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.branches: dict[str | int, _Branch] = {}
         self.leaves: dict[tuple[str | int, str], Leaf] = {}  # By key and kind.
-        # The numbers with a simple rule. Not those under int keys, which 1.0 and True would find.
+        # The numbers with a simple rule again, by key alone. Int keys stay out, since a lookup
+        # would take the keys 1.0 and True for 1, where they must be refused.
         self.simple: dict[str, Leaf] = {}
 
 
@@ -51,7 +54,7 @@ class KnownLeaves:
         found = Walk([], [], [])
         try:
             self._walk(self._root, node, skip_strings, found)
-        except KeyError:
+        except KeyError:  # A leaf or a branch that is not in the trie.
             return None
         return found
 

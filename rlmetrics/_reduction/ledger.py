@@ -30,17 +30,19 @@ class Ledger(NamedTuple):
         return max(self.seconds.values(), default=0.0)
 
 
-def merge(rules: Rules, ledgers: Sequence[Ledger], places: Sequence[str] = ()) -> Ledger:
-    """Merge ledgers in order. An error names the key, and the place of the ledger if it has one."""
-    first, *tables = [ledger.partials for ledger in ledgers if ledger.partials] or [{}]
-    partials = dict(first)
-    for key, column in (fast_merges.by_key(tables) or _by_key(tables)).items():
+def merge(rules: Rules, ledgers: Sequence[Ledger], wheres: Sequence[str] = ()) -> Ledger:
+    """Merge ledgers in order. An error names the key, and any `wheres`, such as "on rank 2"."""
+    filled = [ledger.partials for ledger in ledgers if ledger.partials]
+    partials = dict(filled[0]) if filled else {}  # Keys that only the first has need no work.
+    later = filled[1:]
+    columns = fast_merges.by_key(later) or _by_key(later)
+    for key, column in columns.items():
         if key in partials:
             column = [partials[key], *column]
         try:
             partials[key] = merge_all(rules.view(key).reducer, column)
         except Exception as error:
-            _blame(rules, key, ledgers, places)
+            _blame(rules, key, ledgers, wheres)
             raise in_context(repr(key.name), error) from error
     return Ledger(
         partials,
@@ -50,35 +52,35 @@ def merge(rules: Rules, ledgers: Sequence[Ledger], places: Sequence[str] = ()) -
     )
 
 
-def _by_key(tables: Sequence[Mapping[Key, Any]]) -> Mapping[Key, Sequence[Any]]:
+def _by_key(all_partials: Sequence[Mapping[Key, Any]]) -> Mapping[Key, Sequence[Any]]:
     columns: dict[Key, list[Any]] = {}
-    for table in tables:
-        for key, partial in table.items():
+    for partials in all_partials:
+        for key, partial in partials.items():
             columns.setdefault(key, []).append(partial)
     return columns
 
 
-def _blame(rules: Rules, key: Key, ledgers: Sequence[Ledger], places: Sequence[str]) -> None:
+def _blame(rules: Rules, key: Key, ledgers: Sequence[Ledger], wheres: Sequence[str]) -> None:
     """Merge `key` again, one ledger at a time, to raise for the one that does not fit."""
     so_far: list[Any] = []
-    for ledger, place in zip(ledgers, places):
+    for ledger, where in zip(ledgers, wheres):
         if key in ledger.partials:
             try:
                 so_far = [merge_all(rules.view(key).reducer, [*so_far, ledger.partials[key]])]
             except Exception as error:
-                raise in_context(f"{key.name!r} {place}", error) from error
+                raise in_context(f"{key.name!r} {where}", error) from error
 
 
-def _added_up(tables: Iterable[Mapping[K, N]]) -> dict[K, N]:
+def _added_up(all_amounts: Iterable[Mapping[K, N]]) -> dict[K, N]:
     totals: dict[K, N] = {}
-    for table in tables:
-        for key, amount in table.items():
+    for amounts in all_amounts:
+        for key, amount in amounts.items():
             totals[key] = totals.get(key, 0) + amount
     return totals
 
 
 def _longest(seconds: dict[int, float]) -> dict[int, float]:
-    """A pool may bring a new worker with every task, and only the longest time matters."""
+    """Forget the workers with the shortest times, since a pool may bring one with every task."""
     if len(seconds) <= 2 * _MOST_WORKERS:
         return seconds
     workers = heapq.nlargest(_MOST_WORKERS, seconds, key=seconds.__getitem__)

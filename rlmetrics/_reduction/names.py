@@ -1,4 +1,4 @@
-"""Keys, and the one check that a set of them can stand in one result."""
+"""Keys, and the one check that their names do not clash in a result."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -66,6 +66,7 @@ class Names:
         name = name_of(path)
         earlier = self._claims.get(name)
         if earlier is None:
+            # Above a view is its leaf, which is claimed already and is no branch.
             has_parent = len(path) > 1 and kind != _VIEW
             if has_parent and (clash := self._try_claim(path[:-1], _BRANCH, where)):
                 return clash

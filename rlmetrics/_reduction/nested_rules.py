@@ -35,7 +35,9 @@ def _advice(pattern: str, rule: Rule, missed: list[Path]) -> str:
     # The names of a rule that is a dict were meant as keys if the data has them, else as views.
     names = list(rule) if isinstance(rule, dict) else []
     leaves = {name_of(path) for path in missed}
-    better = [f"{pattern}/{name}" for name in names if name in leaves] or [f"{pattern}/**"]
+    better = [f"{pattern}/{name}" for name in names if name in leaves]
+    if not better:
+        better = [f"{pattern}/**"]
     return (
         f"The pattern {pattern!r} matches a dict but no leaf, so its key {name_of(missed[0])!r} "
         f"got a default rule. A pattern names leaves: write {' and '.join(map(repr, better))}."

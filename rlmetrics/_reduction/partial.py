@@ -1,4 +1,7 @@
-"""A ledger on its way from one worker to another."""
+"""A ledger on its way from one worker to another.
+
+A `Partial` is a whole ledger, as users see it. The `partials` inside are the reducers' own.
+"""
 
 import functools
 import pickle
@@ -59,11 +62,11 @@ def _read_header(header: bytes) -> tuple[list[Key], Labels]:
 
 
 def pack(rules: Rules, ledger: Ledger, worker: int, seconds: float) -> Partial:
-    """The ledger of `worker`, whose interval lasted `seconds`, with its own values marked so."""
-    signed = with_worker_renamed(rules, ledger, [MERGED_BACK, THIS_WORKER], worker)
+    """The ledger of an interval of `seconds`, with its own values under the number `worker`."""
+    renamed = with_worker_renamed(rules, ledger, [MERGED_BACK, THIS_WORKER], worker)
     own_seconds = seconds + ledger.seconds.get(worker, 0.0)
     longest = max(own_seconds, ledger.longest_seconds())
-    return Partial(Ledger(signed.partials, ledger.nans, {worker: longest}), rules.labels)
+    return Partial(Ledger(renamed.partials, ledger.nans, {worker: longest}), rules.labels)
 
 
 class Source(NamedTuple):
@@ -76,13 +79,13 @@ class Source(NamedTuple):
 def pool(rules: Rules, carried: Ledger, ranks: Sequence[Partial]) -> Ledger:
     """The one ledger of all ranks. Every rank gets the same, or the same error."""
     sources = [Source(f"on rank {rank}", partial) for rank, partial in enumerate(ranks)]
-    keys_by_place = [("in earlier intervals", list(carried.partials)), *new_keys(sources)]
-    all_keys = [key for _, keys in keys_by_place for key in keys]
+    keys_by_source = [("in earlier intervals", list(carried.partials)), *new_keys(sources)]
+    all_keys = [key for _, keys in keys_by_source for key in keys]
     for source in sources:
         check_same_rules(ranks[0]._labels, "on rank 0", source, all_keys)
     total = unpack(rules, sources)
     names = Names()
-    for where, keys in keys_by_place:
+    for where, keys in keys_by_source:
         names.claim(keys, where)
     return total
 
@@ -94,7 +97,7 @@ def unpack(rules: Rules, sources: Sequence[Source]) -> Ledger:
 
 
 def new_keys(sources: Sequence[Source]) -> Iterator[tuple[str, list[Key]]]:
-    """Each source's place, with the keys that no source before it had."""
+    """Each source's `where`, with the keys that no source before it had."""
     seen: set[Key] = set()
     for where, partial in sources:
         keys = partial._ledger.partials
@@ -110,7 +113,9 @@ def check_same_rules(
     theirs = source.partial._labels
     if theirs == labels:
         return
-    for key in source.partial._ledger.partials if keys is None else keys:
+    if keys is None:
+        keys = source.partial._ledger.partials
+    for key in keys:
         own_label = label_for(labels, key.path)
         their_label = label_for(theirs, key.path)
         if key.kind == NUMBER and own_label != their_label:

@@ -3,6 +3,7 @@
 import functools
 import re
 
+# A token is "**/" at the start of a key, or "**", or a class such as "[!ab]", or one character.
 _TOKEN = re.compile(r"(?<![^/])\*\*/|\*\*|\[!?[^\]/]+\]|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
@@ -19,13 +20,14 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 def has_wildcard(pattern: str) -> bool:
+    """Whether it has a "*", a "?" or a class, which is the only other long token."""
     return any(token in _WILDCARDS or len(token) > 1 for token in _TOKEN.findall(pattern))
 
 
 def _translate(token: str) -> str:
     if token in _WILDCARDS:
         return _WILDCARDS[token]
-    if len(token) == 1 or token == "[!]":
+    if len(token) == 1 or token == "[!]":  # A class that excludes nothing is plain text.
         return re.escape(token)
     members = re.escape(token[1:-1].removeprefix("!")).replace(r"\-", "-")
     return f"[^/{members}]" if token.startswith("[!") else f"[{members}]"

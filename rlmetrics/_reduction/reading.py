@@ -1,8 +1,8 @@
 """Read: from the arguments of `add` to a checked call."""
 
 from collections.abc import Callable
-from typing import Any
 
+from rlmetrics._base.arrays import Values
 from rlmetrics._base.assembly import LocatedWeight, is_per_element, locate_weight
 from rlmetrics._base.checks import whole_number
 from rlmetrics._base.shares import Ranks, Share, has_remote_array
@@ -14,6 +14,7 @@ from rlmetrics._reduction.remote import RemoteCall, remote_call
 from rlmetrics._reduction.rules import Rules
 from rlmetrics._reduction.walking import Walk, walk
 from rlmetrics.reducers.base import NO_STEP
+from rlmetrics.trees import Tree
 
 _LARGEST_STEP = 2**63 - 1
 
@@ -27,22 +28,22 @@ class Reader:
         self._known = KnownLeaves()
 
     def read(
-        self, tree: Any, weight: Any, step: int, claim: Callable[[list[Key]], None]
+        self, tree: Tree, weight: Values | None, step: int, claim: Callable[[list[Key]], None]
     ) -> Call | RemoteCall:
         """Check one call, and wait for no device.
 
         `claim` raises if the call's keys clash with others. It is not asked twice about a key.
         """
-        weight = locate_weight(weight)
-        skip_strings = weight == 0
+        located_weight = locate_weight(weight)
+        skip_strings = located_weight == 0  # Never for an array of weights, which strings ignore.
         found = self._known.walk(tree, skip_strings)
         if found is None:
             found = walk(tree, self._rules, skip_strings)
             claim([key for leaf in found.leaves for key in leaf.keys])
             self._known.learn(found)
-        if not found.unchecked and (weight is None or type(weight) is float):
-            return Call(tuple(found.leaves), found.values, (), weight, step)
-        return self._check_values(found, weight, step)
+        if not found.unchecked and (located_weight is None or type(located_weight) is float):
+            return Call(tuple(found.leaves), found.values, (), located_weight, step)
+        return self._check_values(found, located_weight, step)
 
     def _check_values(self, found: Walk, weight: LocatedWeight, step: int) -> Call | RemoteCall:
         if is_per_element(weight):  # Then even a plain number has a shape to check.
@@ -61,7 +62,7 @@ def _has_remote_values(found: Walk) -> bool:
     return False
 
 
-def check_step(step: Any) -> int:
+def check_step(step: object) -> int:
     if step is None:
         return NO_STEP
     number = whole_number("step", step)

@@ -29,7 +29,7 @@ Faults = dict[str, str]  # Why calls were dropped, by the names of their leaves.
 class StackedScalar(NamedTuple):
     """A scalar that was copied on its device together with others."""
 
-    stack: Any
+    stack: Any  # The framework's array that holds them all.
     at: int
 
 
@@ -38,14 +38,14 @@ class RemoteCall(NamedTuple):
 
     leaves: tuple[Leaf, ...]
     values: Sequence[Any]  # As in a `Call`; or a framework's array, a `StackedScalar` or a `Share`.
-    others: Sequence[int]
+    special: Sequence[int]  # As in a `Call`.
     weight: LocatedWeight
     step: int
     is_held: bool = False  # Its arrays are copies, which any thread may have made.
 
     def arrays(self) -> Iterator[Any]:
         """Each array among the values and the weight."""
-        for value in [*(self.values[at] for at in self.others), self.weight]:
+        for value in [*(self.values[at] for at in self.special), self.weight]:
             if isinstance(value, Share):
                 yield from (piece.array for piece in value.pieces)
             elif isinstance(value, Weights):
@@ -56,7 +56,7 @@ class RemoteCall(NamedTuple):
     def map(self, change: Callable[[Any], Any]) -> "RemoteCall":
         """The call with `change` applied to each of its `arrays`."""
         values = list(self.values)
-        for at in self.others:
+        for at in self.special:
             values[at] = _map(change, values[at])
         return self._replace(values=values, weight=_map(change, self.weight))
 
@@ -135,7 +135,7 @@ def _fetch(calls: Sequence[Call | RemoteCall], rules: Rules) -> list[Call]:
 
     def on_host(array: Any) -> Any:
         if isinstance(array, StackedScalar):
-            return host_arrays[id(array.stack)][array.at, ...]
+            return host_arrays[id(array.stack)][array.at, ...]  # A 0-d array, not a scalar.
         return host_arrays.get(id(array), array)
 
     fetched = []
@@ -168,10 +168,10 @@ def _host_calls(call: RemoteCall, rules: Rules) -> list[Call]:
     """Finish checking a call whose arrays have been read."""
     weight = assemble_weight(call.weight)
     leaves = list(call.leaves)
-    if weight == 0:
+    if weight == 0:  # It was unread during the walk, which would have skipped the strings.
         leaves = [rules.leaf(leaf.path, NONE) if leaf.kind == STRING else leaf for leaf in leaves]
     if not isinstance(weight, Share) and not any(isinstance(value, Share) for value in call.values):
-        return [host_call(Walk(leaves, list(call.values), list(call.others)), weight, call.step)]
+        return [host_call(Walk(leaves, list(call.values), list(call.special)), weight, call.step)]
     # This rank's share of each leaf has a weight of its own, and so needs a call of its own.
     return [
         _call_of_one(leaf, value, weight, call.step) for leaf, value in zip(leaves, call.values)

@@ -18,7 +18,9 @@ class Settled(NamedTuple):
 
 def settle(rules: Rules, carried: Ledger, interval: Ledger) -> Settled:
     """The results of `interval` on top of what earlier intervals have `carried` over."""
-    partials = merge(rules, [carried, interval]).partials if carried.partials else interval.partials
+    partials = interval.partials
+    if carried.partials:
+        partials = merge(rules, [carried, interval]).partials
     seconds = interval.longest_seconds()
     # The keys of this interval come first in the results, and last in what is carried over.
     results = dict.fromkeys(interval.partials)

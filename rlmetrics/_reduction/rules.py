@@ -41,7 +41,7 @@ class CheckedRule(NamedTuple):
     is_built_in: bool  # No reducer can fail, so its work may be put off.
     is_simple: bool  # It is built in, and no reducer cares about the shape or dtype of a value.
     is_mean: bool  # It is simple, and has only means.
-    takes_weights: bool
+    takes_weights: bool  # False if all reducers take raw rows, as `Concat` does.
 
     @classmethod
     def of(cls, *views: View) -> "CheckedRule":
@@ -64,7 +64,7 @@ class CheckedRule(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Leaf:
-    """A place in a tree, with its rule. Leaves compare by identity, which is quick to hash."""
+    """A path and a kind, with their rule. Leaves compare by identity, which is quick to hash."""
 
     path: Path
     kind: str
@@ -130,9 +130,11 @@ def _any_of(labels: Labels) -> str:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _first_match(expression: str, path: Path) -> int:
+    """The index of the first pattern in `expression` that matches. Groups count from 1."""
     match = re.fullmatch(expression, name_of(path), re.DOTALL)
     assert match, "The last of the defaults matches every name."
-    return (match.lastindex or 1) - 1
+    assert match.lastindex, "Each pattern is a group."
+    return match.lastindex - 1
 
 
 def _check_rules(rules: Mapping[str, Rule]) -> list[tuple[str, CheckedRule]]:

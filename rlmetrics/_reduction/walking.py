@@ -12,7 +12,7 @@ class Walk(NamedTuple):
 
     leaves: list[Leaf]
     values: list[Any]
-    unchecked: list[int]  # Where the values are that may be more than a number with a simple rule.
+    unchecked: list[int]  # Indices of values. The rest are plain numbers with a simple rule.
 
 
 def walk(tree: Any, rules: Rules, skip_strings: bool) -> Walk:

@@ -13,10 +13,11 @@ from rlmetrics._reduction.names import Key
 from rlmetrics._reduction.remote import RemoteCall, fetch_or_drop
 from rlmetrics._reduction.rules import Rules
 from rlmetrics._stateful.fast_tables import Table, Tables
-from rlmetrics._stateful.holding import size_of, size_of_numbers
+from rlmetrics._stateful.holding import bytes_of, bytes_of_numbers
 
 Waiting = Call | RemoteCall | Table  # A table stands for many calls.
 
+# A backlog is full at `_BYTES`, or later if its ledger is large: see `limit_for`.
 _BYTES = 1 << 20
 _BYTES_PER_KEY = 2048
 _BYTES_PER_KEPT_VALUE = 8
@@ -59,7 +60,7 @@ class Backlog:
         calls: Iterable[Waiting] = (),
         row_shapes: Mapping[Key, Shape] = {},
     ) -> None:
-        self.limit = max(limit, _BYTES)
+        self.limit = max(limit, _BYTES)  # In bytes, as `_size` is.
         self.row_shapes = row_shapes  # For each key that has rows among the calls.
         self.tables = Tables()
         self.remote_calls = 0
@@ -70,7 +71,7 @@ class Backlog:
 
     def append(self, call: Waiting) -> None:
         # The call comes last. If Ctrl-C keeps it out, counts that are too high do no harm.
-        self._size += call.size() if isinstance(call, Table) else size_of(call)
+        self._size += call.size() if isinstance(call, Table) else bytes_of(call)
         if type(call) is RemoteCall:
             self.remote_calls += 1
         self.calls.append(call)
@@ -78,7 +79,7 @@ class Backlog:
     def append_numbers(self, tree: Any, call: Call) -> None:
         """Append a call of plain numbers, which may start a table for more trees like its own."""
         table = self.tables.new_table(tree, call)
-        self._size += size_of_numbers(len(call.values))
+        self._size += bytes_of_numbers(len(call.values))
         if table is None:
             self.calls.append(call)
         else:

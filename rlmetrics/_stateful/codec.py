@@ -18,14 +18,14 @@ from rlmetrics.moments import Moments
 
 def encode(value: Any) -> Any:
     """Return `value` as JSON types. A subclass is refused, since it would not come back as one."""
-    kind = type(value)
-    if value is None or kind in (bool, int, str):
+    cls = type(value)
+    if value is None or cls in (bool, int, str):
         return value
-    if kind is float or isinstance(value, np.floating):
+    if cls is float or isinstance(value, np.floating):
         return _encode_float(float(value))
     if isinstance(value, np.integer | np.bool_):
         return value.item()
-    if kind is list:
+    if cls is list:
         return [encode(item) for item in value]
     return _encode_tagged(value)
 
@@ -37,16 +37,16 @@ def _encode_float(number: float) -> float | dict[str, str]:
 
 
 def _encode_tagged(value: Any) -> dict[str, list[Any]]:
-    kind = type(value)
-    if kind is tuple or kind in STORED_PLAIN:
+    cls = type(value)
+    if cls is tuple or cls in STORED_PLAIN:
         return {"tuple": encode(list(value))}
-    if kind is set:  # Sorted, so that equal sets give equal checksums.
+    if cls is set:  # Sorted, so that equal sets give equal checksums.
         return {"set": sorted(encode(list(value)), key=repr)}
-    if kind is dict:
+    if cls is dict:
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    if kind is np.ndarray and value.dtype.kind in "biufO":
+    if cls is np.ndarray and value.dtype.kind in "biufO":
         return {"array": [value.dtype.name, list(value.shape), encode(value.ravel().tolist())]}
-    if kind is Moments:
+    if cls is Moments:
         return {"moments": encode(list(value._parts()))}
     raise TypeError(
         f"{describe(value)} cannot be saved. Build partials from None, numbers, strings, "

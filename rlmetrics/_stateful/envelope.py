@@ -1,4 +1,4 @@
-"""The envelope of every saved state, and the rules on which rank restores what."""
+"""The envelope of every saved state, the rules on which rank restores what, and deep copies."""
 
 import copy
 import hashlib
@@ -103,7 +103,7 @@ def warn_if_inexact(
 
 
 def check_same_history(kind: str, histories: Sequence[object]) -> None:
-    """Raise unless all ranks' tokens for what they have shared so far are equal."""
+    """Raise unless all ranks give the same account of what they have shared so far."""
     for rank, history in enumerate(histories):
         if history != histories[0]:
             raise ValueError(

@@ -13,7 +13,8 @@ from rlmetrics._reduction.ledger import Ledger
 from rlmetrics._reduction.rules import Leaf
 from rlmetrics.reducers.basic import Mean, Total
 
-_MOST_TRIES = 32  # To start a table, for each backlog. Keys may differ from call to call.
+# How often one backlog tries to start a table. If each call has other keys, tables do not pay.
+_MOST_TRIES = 32
 _BYTES_PER_ROW = 48  # Beside its numbers.
 _MEAN_OF_ROWS = Mean(axis=0)
 
@@ -22,11 +23,11 @@ class _Layout(NamedTuple):
     """The keys of a dict, and the layouts of the dicts in it."""
 
     keys: tuple[str, ...]
-    below: tuple["_Layout | None", ...]  # For each key, or empty if the dict is flat.
+    below: tuple["_Layout | None", ...]  # For each key, None for a leaf. Empty if all are leaves.
 
 
 def _layout_of(node: Any) -> _Layout | None:
-    """None unless it is a plain dict with no int key, which 1.0 and True would pass for."""
+    """None unless it is a plain dict with only str keys: 1.0 and True would pass for the key 1."""
     if type(node) is not dict or not all(isinstance(key, str) for key in node):
         return None
     below = tuple(map(_layout_of, node.values()))
@@ -49,7 +50,7 @@ def _collect(layout: _Layout, node: dict[Any, Any], values: list[Any]) -> bool:
 
 
 class Table:
-    """Calls with the same leaves. Means need no order, so it waits in the place of the first."""
+    """Calls with the same leaves, as one item of the backlog. That loses only their order."""
 
     def __init__(self, layout: _Layout, leaves: tuple[Leaf, ...]) -> None:
         self._layout = layout
@@ -79,9 +80,11 @@ class Table:
     def fold(self) -> Ledger:
         """The ledger of all rows: their mean along the first axis, with a key for each column."""
         rows = np.frombuffer(b"".join(self._rows)).reshape(len(self._rows), -1)
-        rows = rows[rows[:, 0] > 0]
+        has_weight = rows[:, 0] > 0
+        rows = rows[has_weight]
+        weights = rows[:, :1]
         values = rows[:, 1:]
-        total = _MEAN_OF_ROWS.partial(values, weights=rows[:, :1])
+        total = _MEAN_OF_ROWS.partial(values, weights)
         columns = map(Total, total.weighted_sum.tolist(), total.weight.tolist())
         nans = np.isnan(values).sum(axis=0).tolist()
         return Ledger(

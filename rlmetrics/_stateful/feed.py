@@ -19,15 +19,15 @@ class Box(Generic[T]):
 
 
 class Reduce(Protocol):
-    def __call__(self, call: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
-        """Reduce under the name `call`, with each rank's `note()` in the same allgather.
+    def __call__(self, name: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
+        """Reduce as the collective call `name`, with each rank's `note()` in the same allgather.
 
         Either the interval ends and `box` gets what `finish` returns, or neither happens.
         """
 
 
 class LinkedState(dict[str, Any]):
-    """A saved state for `Metrics.load_state_dict`, which gives `box` the `value` in that step."""
+    """A saved state. `Metrics.load_state_dict` loads it and puts `value` in `box`, as one step."""
 
     def __init__(self, state: Mapping[str, Any], box: Box[T], value: T) -> None:
         super().__init__(state)
@@ -36,6 +36,8 @@ class LinkedState(dict[str, Any]):
 
 
 class Feed(NamedTuple):
+    """What `Metrics._feed` hands to a `Logger`."""
+
     comm: Communicator
     has_comm: bool  # False if the user gave None.
     clock: Callable[[], float]

@@ -1,4 +1,4 @@
-"""The one place that notices `os.fork`, after which a child has copies that are no originals."""
+"""The one place that notices `os.fork`, and tells the child's objects that they are copies."""
 
 import os
 import weakref

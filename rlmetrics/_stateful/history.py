@@ -7,9 +7,9 @@ from rlmetrics._stateful.envelope import check_same_history
 
 
 class History(NamedTuple):
-    rounds: int = 0  # Reductions so far.
-    loaded: str | None = None  # The digest of a state that was loaded since the last.
-    in_doubt: bool = False  # A reduce has failed here since, and may have ended on other ranks.
+    rounds: int = 0  # How many reduces have ended.
+    loaded: str | None = None  # The digest of a state that was loaded since the last reduce.
+    in_doubt: bool = False  # A reduce began here and did not end, but may have on other ranks.
 
 
 def common_rounds(histories: Sequence[History], carries_keys: Sequence[bool]) -> int:
@@ -21,9 +21,9 @@ def common_rounds(histories: Sequence[History], carries_keys: Sequence[bool]) ->
                 f"A reduce failed or was interrupted on rank {rank} but ended on another, so its "
                 "values would count twice. Load a state on every rank, or reset every rank."
             )
-    tokens = []
+    accounts = []
     for history, carries in zip(histories, carries_keys):
         # While no key is carried over, a rank may reset alone.
-        tokens.append((history.loaded, history.rounds if carries else None))
-    check_same_history("Metrics", tokens)
+        accounts.append((history.loaded, history.rounds if carries else None))
+    check_same_history("Metrics", accounts)
     return latest

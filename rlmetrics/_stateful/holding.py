@@ -33,13 +33,13 @@ def held(call: Call | RemoteCall) -> Call | RemoteCall:
 
 def _copy_on_host(call: Call) -> Call:
     values = list(call.values)
-    for at in call.others:
+    for at in call.special:
         if isinstance(values[at], np.ndarray):
             values[at] = values[at].copy()
     weight = call.weight
     if isinstance(weight, Weights):
         weight = Weights(weight.array.copy(), weight.is_mask)
-    return Call(call.leaves, values, call.others, weight, call.step)
+    return Call(call.leaves, values, call.special, weight, call.step)
 
 
 def _copies_of(arrays: Sequence[Any]) -> dict[int, Any]:
@@ -62,17 +62,17 @@ def _copies_of(arrays: Sequence[Any]) -> dict[int, Any]:
     return copies
 
 
-def size_of_numbers(count: int) -> int:
+def bytes_of_numbers(count: int) -> int:
     """About how many bytes a call of `count` plain numbers takes while it waits."""
     return _BYTES_PER_CALL + _BYTES_PER_LEAF * count
 
 
-def size_of(call: Call | RemoteCall) -> int:
+def bytes_of(call: Call | RemoteCall) -> int:
     """About how many bytes a call takes while it waits."""
-    size = size_of_numbers(len(call.leaves))
+    size = bytes_of_numbers(len(call.leaves))
     if isinstance(call, RemoteCall):
-        return size + sum(map(_size_of_remote_array, call.arrays()))
-    for at in call.others:
+        return size + sum(map(_bytes_of_remote_array, call.arrays()))
+    for at in call.special:
         value = call.values[at]
         if isinstance(value, np.ndarray):
             size += _BYTES_PER_ARRAY + 8 * value.size  # A fold widens it to 8 bytes.
@@ -83,7 +83,7 @@ def size_of(call: Call | RemoteCall) -> int:
     return size
 
 
-def _size_of_remote_array(array: Any) -> int:
+def _bytes_of_remote_array(array: Any) -> int:
     if isinstance(array, StackedScalar):
         return _BYTES_PER_REMOTE_ARRAY
     return _BYTES_PER_REMOTE_ARRAY + int(math.prod(array.shape) * array.dtype.itemsize)

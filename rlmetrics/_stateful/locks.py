@@ -8,7 +8,7 @@ from rlmetrics._stateful import forks
 
 T = TypeVar("T")
 
-_PATIENCE = 2.0  # Seconds.
+_PATIENCE = 2.0  # How many seconds `run` waits before it suspects a deadlock.
 _ADVICE = "as by a signal handler. Set a flag in the handler, and act on it in the training loop."
 
 
@@ -26,7 +26,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     _at_fork_reinit: Callable[[], None]
 
     def __init__(self, owner: str) -> None:
-        self._owner = owner
+        self._owner = owner  # The name of the class whose lock it is, for errors.
         forks.watch(self)
 
     def __enter__(self) -> bool:  # type: ignore[override]
@@ -52,9 +52,9 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         return self
 
     def run(self, action: Callable[[], T]) -> T:
-        """Call `action` under a lock that is taken both before and after others.
+        """Call `action` under this lock, where threads may take it and others in either order.
 
-        A thread that holds another lock soon gives up, since this one's holder may need that.
+        That could deadlock, so a thread that holds another lock raises if it has to wait long.
         """
         self.unheld()
         try:

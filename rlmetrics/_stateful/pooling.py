@@ -17,7 +17,7 @@ class Message(NamedTuple):
 
     partial: Partial
     history: History
-    carries_keys: bool
+    carries_keys: bool  # Whether any key is carried over from earlier intervals.
     faults: Mapping[str, str]
     note: Any  # For the Logger.
 
@@ -25,8 +25,8 @@ class Message(NamedTuple):
 class Outcome(NamedTuple):
     results: dict[Any, Any]
     total: Ledger  # The interval of all ranks.
-    carried: Ledger
-    rounds: int
+    carried: Ledger  # What the next interval starts from.
+    rounds: int  # How many reduces had ended before this one.
 
 
 def partial_of(state: State, worker: int, now: float) -> Partial:
@@ -35,7 +35,7 @@ def partial_of(state: State, worker: int, now: float) -> Partial:
 
 
 def gather(
-    comm: Communicator, call: str, state: State, worker: int, now: float, note: Callable[[], Any]
+    comm: Communicator, name: str, state: State, worker: int, now: float, note: Callable[[], Any]
 ) -> list[Message]:
     """Exchange the intervals of all ranks' folded states, each with its rank's `note()`."""
 
@@ -44,7 +44,7 @@ def gather(
         carries_keys = bool(state.carried.partials)
         return Message(partial, state.history, carries_keys, state.interval.ledger.faults, note())
 
-    return exchange(comm, call, prepare)
+    return exchange(comm, name, prepare)
 
 
 def outcome_of(state: State, messages: Sequence[Message]) -> Outcome:
@@ -59,7 +59,7 @@ def outcome_of(state: State, messages: Sequence[Message]) -> Outcome:
 def dropped_calls_error(faults_of_ranks: Sequence[Mapping[str, str]]) -> ValueError:
     sentences = []
     for rank, faults in enumerate(faults_of_ranks):
-        call = f"A call on rank {rank}" if len(faults_of_ranks) > 1 else "A call"
-        sentences += [f"{call} with {names} was dropped: {why}" for names, why in faults.items()]
+        subject = f"A call on rank {rank}" if len(faults_of_ranks) > 1 else "A call"
+        sentences += [f"{subject} with {names} was dropped: {why}" for names, why in faults.items()]
     shown = " ".join(sentences[:MOST_FAULTS])
     return ValueError(f"{shown} All other values stay for the next call.")

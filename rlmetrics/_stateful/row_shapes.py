@@ -35,13 +35,14 @@ def new_row_shapes(
 
 
 def _example(rules: Rules, key: Key, shape: Shape) -> Ledger:
-    """A ledger with rows of this shape. Rows that are single numbers show only if there is one."""
+    """A ledger with rows of this shape, to try a merge with."""
+    # Single numbers need one row, since an empty flat array would fit rows of any shape.
     rows = np.ones((0, *shape)) if shape else np.ones(1)
     return Ledger({key: rules.view(key).reducer.partial(rows, None)})
 
 
 def _row_shapes(call: Call | RemoteCall) -> Iterator[tuple[Key, Shape]]:
-    for at in call.others:
+    for at in call.special:
         leaf = call.leaves[at]
         if leaf.rule.is_simple:
             continue

@@ -15,14 +15,15 @@ from rlmetrics.comm.protocol import Communicator
 from rlmetrics.reducers.base import THIS_WORKER
 from rlmetrics.trees import name_of
 
-Entry = Mapping[str, Any]
+Entry = Mapping[str, Any]  # One key of a saved ledger, as `_entry` makes it.
 
 _KIND_OF_TEXT = {text: kind for kind, text in TEXT_OF_KIND.items()}  # Any other is a reducer's.
 
 
 def save(state: State, now: float, encode: Callable[[Any], Any]) -> dict[str, Any]:
     """The three parts of a state dict, from a folded state."""
-    ledger, since = state.interval
+    ledger = state.interval.ledger
+    seconds = float(now - state.interval.since)
     return {
         "shared": {
             "keys": _save_ledger(state.rules, state.carried, encode),
@@ -30,7 +31,7 @@ def save(state: State, now: float, encode: Callable[[Any], Any]) -> dict[str, An
             "skipped_nans": dict(state.skipped_nans),
         },
         "local": _save_ledger(state.rules, ledger, encode),
-        "extra": {"seconds": float(now - since), "merged_seconds": ledger.longest_seconds()},
+        "extra": {"seconds": seconds, "merged_seconds": ledger.longest_seconds()},
     }
 
 
@@ -74,6 +75,7 @@ def from_copy(saved: Mapping[str, Any], comm: Communicator, now: float) -> State
 
 def _load_interval(saved: Mapping[str, Any], now: float, decode: Callable[[Any], Any]) -> Interval:
     ledger = _load_ledger(saved["local"], decode)
+    # Only the longest time of the merged workers is saved, so it gets a number that none has.
     seconds = {THIS_WORKER: saved["extra"]["merged_seconds"]}
     return Interval(ledger._replace(seconds=seconds), since=now - saved["extra"]["seconds"])
 
@@ -124,11 +126,11 @@ def _is_same_reducer(entry: Entry, view: View) -> bool:
     return has_same_text and entry.get("settings", view.settings) == view.settings
 
 
-def _other_rules_error(entry: Entry, now: str) -> ValueError:
+def _other_rules_error(entry: Entry, label: str) -> ValueError:
     name = name_of(_key_of(entry).result_path)
     was = entry["reducer"]
     if "settings" in entry:
         was += f" with {entry['settings']}"
     return ValueError(
-        f"This state was made under other rules: {name!r} was reduced by {was}, and now by {now}."
+        f"This state was made under other rules: {name!r} was reduced by {was}, and now by {label}."
     )

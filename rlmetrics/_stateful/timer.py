@@ -63,7 +63,9 @@ class Timer:
         starts = self._starts.copy()
         in_frame = [start for start in starts if start.frame is frame]
         in_thread = [start for start in starts if start.thread == threading.get_ident()]
-        return (in_frame or in_thread or starts)[-1]
+        # An `ExitStack` enters and leaves from other frames, and perhaps from another thread.
+        candidates = in_frame or in_thread or starts
+        return candidates[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self._metrics).timer, (self._metrics, self._key)

@@ -18,11 +18,13 @@ from rlmetrics._reduction.remote import RemoteCall, fetch_now
 from rlmetrics._reduction.rules import Rules
 from rlmetrics._stateful.backlog import Backlog, ledger_of, limit_for
 from rlmetrics._stateful.history import History
-from rlmetrics._stateful.holding import held, size_of
+from rlmetrics._stateful.holding import bytes_of, held
 from rlmetrics._stateful.row_shapes import new_row_shapes
 from rlmetrics.comm.protocol import Communicator
 
-_SPARE_NAMES = 4096  # How many more may stay claimed than a few for each key in use.
+# Names that have gone stay claimed, until there are more than these allow.
+_NAMES_PER_KEY = 4
+_SPARE_NAMES = 4096
 
 
 class Interval(NamedTuple):
@@ -33,6 +35,8 @@ class Interval(NamedTuple):
 
 
 class State(NamedTuple):
+    """All that one `Metrics` holds. It is "folded" if its backlog is empty."""
+
     rules: Rules
     comm: Communicator
     carried: Ledger  # What earlier intervals have carried over.
@@ -63,7 +67,8 @@ def _names_in(ledgers: Iterable[Ledger]) -> Names:
     names = Names()
     for ledger in ledgers:
         for key in ledger.partials:
-            # What came while a reduce waited may clash with what it carried over. The next says so.
+            # A key that was added during a reduce may clash with one that the reduce carried over.
+            # That is not raised here, but by the next reduce, on all ranks.
             names.try_claim([key], "in earlier values")
     return names
 
@@ -78,7 +83,8 @@ def with_fresh_names(state: State) -> State:
 def added(state: State, call: Call | RemoteCall) -> State:
     """The state with a call that has more than plain numbers. Its names are claimed already.
 
-    If the state need not change, the call is appended to its backlog as the very last step.
+    Mostly that is the same state, with the call appended to its backlog. That comes last, so that
+    an error before it leaves the call out.
     """
     if _must_fold_at_once(state.backlog, call):
         return merged(state, fold(fetch_now(call, state.rules)))
@@ -92,10 +98,10 @@ def added(state: State, call: Call | RemoteCall) -> State:
 
 def _must_fold_at_once(backlog: Backlog, call: Call | RemoteCall) -> bool:
     """A user's reducer must raise in the call that is to blame, and a huge array is not copied."""
-    if not all(call.leaves[at].rule.is_built_in for at in call.others):
+    if not all(call.leaves[at].rule.is_built_in for at in call.special):
         return True
-    would_wait = isinstance(call, RemoteCall) or backlog.remote_calls > 0
-    return not would_wait and size_of(call) >= backlog.limit
+    fold_would_wait_for_device = isinstance(call, RemoteCall) or backlog.remote_calls > 0
+    return not fold_would_wait_for_device and bytes_of(call) >= backlog.limit
 
 
 def merged(state: State, ledger: Ledger) -> State:
@@ -124,7 +130,7 @@ def with_room(state: State) -> State:
 
 
 def _with_ledger(state: State, later: Ledger) -> State:
-    """The state with `later` merged into its interval, in the place of its backlog."""
+    """The state with `later` merged into its interval, and with a new, empty backlog."""
     ledger = merge(state.rules, [state.interval.ledger, later])
     interval = Interval(ledger, state.interval.since)
     return state._replace(interval=interval, backlog=Backlog(limit_for(state.rules, ledger)))
@@ -148,7 +154,7 @@ def copied(state: State) -> State:
 
 
 def drained(state: State, now: float) -> State:
-    """A folded state with a new interval."""
+    """A folded state once `drain` has taken its interval."""
     keys_in_use = len(state.interval.ledger.partials)
     history = state.history._replace(in_doubt=False)
     state = state._replace(interval=Interval(Ledger(), now), history=history, has_inherited=False)
@@ -156,7 +162,7 @@ def drained(state: State, now: float) -> State:
 
 
 def reduce_begun(state: State, now: float) -> State:
-    """A folded state with a new interval, which takes what other threads add in the meantime."""
+    """A folded state with its interval as `sent`, and a new one for what other threads add."""
     history = state.history._replace(in_doubt=True)
     return state._replace(interval=Interval(Ledger(), now), sent=state.interval, history=history)
 
@@ -178,7 +184,7 @@ def reduce_ended(state: State, total: Ledger, carried: Ledger, rounds: int) -> S
 
 def _has_too_many_names(state: State, keys_in_use: int) -> bool:
     keys = keys_in_use + len(state.carried.partials)
-    return len(state.names) > 4 * keys + _SPARE_NAMES
+    return len(state.names) > _NAMES_PER_KEY * keys + _SPARE_NAMES
 
 
 def reduce_undone(state: State, sent: Interval) -> tuple[State, list[Exception]]:

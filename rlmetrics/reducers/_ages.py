@@ -1,9 +1,9 @@
 """The partials of `Last` and `Window`, which know how old each of their values is.
 
 Newer means a later interval, then a greater step. Among equal steps, the workers' values are
-interleaved evenly: a value's place is the fraction of its worker's values that came up to and with
-it. The worker that was merged later wins a tie. Partials name the worker of each value, so that two
-of one worker follow each other and those of two interleave.
+interleaved evenly: the third of a worker's four values sorts at 3/4. The worker that was merged
+later wins a tie. Partials name the worker of each value, so that two of one worker follow each
+other and those of two interleave.
 """
 
 import functools
@@ -98,7 +98,7 @@ class Recent(NamedTuple):
         is_old = ages[:, _WORKER] == old
         ages[is_old, _WORKER] = new
         ages[is_old, _NUMBER] += count_before
-        totals = {}
+        totals = {}  # In the order of merging, `new` comes where `old` was.
         for worker, total in self.totals.items():
             if worker == old:
                 totals[new] = count_before + total
@@ -116,7 +116,8 @@ class Recent(NamedTuple):
         values = self.values
         if values.ndim > 1 or values.dtype.kind == "O" or values.nbytes > _MOST_PACKED_BYTES:
             return tuple, (tuple(self),)
-        shared = _interned(self.weights.astype(np.float64).tobytes() + self.ages.tobytes())
+        weights_and_ages = self.weights.astype(np.float64).tobytes() + self.ages.tobytes()
+        shared = _interned(weights_and_ages)
         return _unpickle, (values.dtype.str, values.tobytes(), shared, self.totals)
 
 
@@ -155,7 +156,7 @@ def _ages(steps: Array | int, worker: int, numbers: Array) -> Array:
 def merge_recent(partials: Sequence[Any], size: int) -> Recent:
     """The newest `size` values of these partials, which may be plain tuples."""
     all_values, all_weights, all_ages, all_totals = zip(*partials)
-    ages, totals = _numbered_on(all_ages, all_totals)
+    ages, totals = _renumbered(all_ages, all_totals)
     kept = _oldest_first(ages, totals)[-size:]
     kept_ages = ages.take(kept, axis=0)
     if len(totals) > 1 and len(kept) < len(ages):  # Forget the workers that have no value left.
@@ -164,10 +165,10 @@ def merge_recent(partials: Sequence[Any], size: int) -> Recent:
     return Recent(join(all_values)[kept], join(all_weights)[kept], kept_ages, totals)
 
 
-def _numbered_on(
+def _renumbered(
     all_ages: Sequence[Array], all_totals: Sequence[dict[int, int]]
 ) -> tuple[Array, dict[int, int]]:
-    """All ages, with each worker's values numbered on from its earlier ones, and the totals."""
+    """All ages and totals. A worker's numbers go on from where its earlier partials ended."""
     totals: dict[int, int] = {}
     parts = []
     for ages, own_totals in zip(all_ages, all_totals):
@@ -190,21 +191,22 @@ def _oldest_first(ages: Array, totals: dict[int, int]) -> Array:
         numbers = np.where(workers == THIS_WORKER, numbers + totals[MERGED_BACK], numbers)
         together = totals[MERGED_BACK] + totals[THIS_WORKER]
         totals = totals | {MERGED_BACK: together, THIS_WORKER: together}
-    turns = _turns(workers, list(totals))
-    fractions = (numbers + 1) / np.array(list(totals.values()))[turns]
-    # The last key decides first. Each costs a pass and the sort is stable, so leave out the idle.
+    merge_indices = _merge_indices(workers, list(totals))
+    fractions = (numbers + 1) / np.array(list(totals.values()))[merge_indices]
+    # The last key decides first. Each costs a pass, and the sort is stable, so leave out a key
+    # that would change nothing.
     keys = [fractions]
-    if (turns[1:] < turns[:-1]).any():
-        keys.insert(0, turns)
+    if (merge_indices[1:] < merge_indices[:-1]).any():
+        keys.insert(0, merge_indices)
     if (steps != steps[0]).any():
         keys.append(steps)
     return np.lexsort(keys)
 
 
-def _turns(workers: Array, merge_order: list[int]) -> Array:
+def _merge_indices(workers: Array, merge_order: list[int]) -> Array:
     """For each value, its worker's index in `merge_order`. A run of one worker looks it up once."""
     starts = np.flatnonzero(np.append(True, workers[1:] != workers[:-1]))
     known = np.array(merge_order)
     by_number = known.argsort()
-    turn_of_run = by_number[known.searchsorted(workers[starts], sorter=by_number)]
-    return turn_of_run.repeat(np.diff(starts, append=len(workers)))
+    index_of_run = by_number[known.searchsorted(workers[starts], sorter=by_number)]
+    return index_of_run.repeat(np.diff(starts, append=len(workers)))

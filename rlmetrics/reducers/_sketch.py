@@ -13,12 +13,14 @@ MOST_EXACT = 1024
 
 # Saved states hold bucket codes, so these three constants are part of the state format.
 _ACCURACY = 0.0099  # Just under 1%, to leave room for rounding.
-_WIDTH = math.log((1 + _ACCURACY) / (1 - _ACCURACY))
+_WIDTH = math.log((1 + _ACCURACY) / (1 - _ACCURACY))  # Of a bucket, on the log scale.
 _BIAS = 40_000  # Lifts the bucket of the smallest float above 0, so that codes sort as values do.
 
 
 @stored_plain
 class Sketch(NamedTuple):
+    """The partial of `Quantiles`."""
+
     below: int  # How many values were -inf.
     above: int  # How many were inf.
     low: float  # The finite extrema.
@@ -88,11 +90,11 @@ def quantiles_of(sketch: Sketch, qs: Sequence[float]) -> list[float]:
 
 
 def _sorted_values(sketch: Sketch) -> tuple[Array, Array]:
-    """The finite values in order, and how often each one stands."""
+    """The finite values in order, and how often each one occurs."""
     if sketch.counts is None:
         return np.sort(sketch.items), np.ones(len(sketch.items), np.int64)
     values = np.clip(_decode(sketch.items), sketch.low, sketch.high)
-    # One value leaves each outermost bucket, to stand as the exact extreme.
+    # One value leaves each outermost bucket, and is replaced by the exact extreme.
     counts = sketch.counts.astype(np.int64)
     counts[0] -= 1
     counts[-1] -= 1

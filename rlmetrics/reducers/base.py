@@ -111,16 +111,16 @@ class Reducer(abc.ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(_attributes(self))})"
 
-    # What follows is all else that the package asks of a reducer, with defaults that suit a user's.
-    # The two shortcuts are taken only for a class that `built_in` marks, and so never bypass an
-    # override. The others call the four methods, or relabel what those gave.
+    # The package's own hooks, with defaults that suit a user's reducer. `_partial_at_steps` and
+    # `_merge_many` are used only for a class that `built_in` marks, and so never bypass an
+    # override. The others call the four public methods, or relabel what those gave.
 
     @property
     def _traits(self) -> Traits:
         return Traits()
 
     def _is_built_in(self) -> bool:
-        """Only then can `partial` and `merge` not fail, so that they may be put off."""
+        """Whether it is ours, so that `partial` and `merge` cannot fail and may be put off."""
         return type(self) in _BUILT_IN
 
     def _partial_at_steps(self, values: Array, weights: Array | None, steps: Array) -> Any:
@@ -152,15 +152,15 @@ class Reducer(abc.ABC):
         return self.result(partial)
 
 
-_BUILT_IN: dict[type, tuple[str, ...]] = {}
+_BUILT_IN: dict[type, tuple[str, ...]] = {}  # Each class with what it gave `built_in`.
 
 
 def built_in(*shown: str) -> Callable[[T], T]:
     """Mark a class as ours. `shown` are the attributes that its own `__repr__` accounts for."""
 
-    def mark(kind: T) -> T:
-        _BUILT_IN[kind] = shown
-        return kind
+    def mark(cls: T) -> T:
+        _BUILT_IN[cls] = shown
+        return cls
 
     return mark
 
@@ -176,7 +176,7 @@ def _attributes(reducer: Reducer, skip: Sequence[str] = ()) -> Iterator[str]:
 
 def hidden_settings(reducer: Reducer) -> Iterator[str]:
     """Yield the attributes of a subclass that the `repr` of a built-in reducer leaves out."""
-    repr_owner = next(kind for kind in type(reducer).__mro__ if "__repr__" in vars(kind))
+    repr_owner = next(cls for cls in type(reducer).__mro__ if "__repr__" in vars(cls))
     if repr_owner in _BUILT_IN:
         yield from _attributes(reducer, skip=_BUILT_IN[repr_owner])
     if repr_owner in _BUILT_IN or repr_owner is Reducer:

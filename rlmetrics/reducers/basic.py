@@ -70,9 +70,9 @@ class Mean(Reducer):
         if type(left.weight) is float and type(right.weight) is float:
             return Total(left.weighted_sum + right.weighted_sum, left.weight + right.weight)
         # An empty partial has no shape yet.
-        if type(left.weight) is float and not left.weight:
+        if type(left.weight) is float and left.weight == 0:
             return right
-        if type(right.weight) is float and not right.weight:
+        if type(right.weight) is float and right.weight == 0:
             return left
         check_row_shapes(np.shape(left.weight), np.shape(right.weight))
         with np.errstate(all="ignore"):

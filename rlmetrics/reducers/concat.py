@@ -53,9 +53,9 @@ class Concat(Reducer):
 
 
 def _must_join(earlier: Array, later: Array) -> bool:
-    """Each chunk is kept over twice as long as the next, and `join` refuses rows of two shapes.
+    """Whether two neighbours are close in length, or have rows that `join` must refuse.
 
-    That leaves few chunks, and copies a value a logarithmic number of times, where one growing
-    array would copy it every time.
+    So each chunk is over twice as long as the next. That leaves few chunks, and copies a value a
+    logarithmic number of times, where one growing array would copy it every time.
     """
     return len(earlier) <= 2 * len(later) or earlier.shape[1:] != later.shape[1:]

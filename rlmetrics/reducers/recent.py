@@ -34,7 +34,7 @@ class _Ordered(Reducer):
     _partial_type: type[Newest | Recent]
 
     def _named(self, partial: Any) -> Newest | Recent | None:
-        """None if it is not of our type, as that of a subclass with four methods of its own."""
+        """The partial with its field names, or None if a subclass makes partials of its own."""
         if isinstance(partial, tuple) and len(partial) == len(self._partial_type._fields):
             return self._partial_type(*partial)
         return None
@@ -88,7 +88,7 @@ class Last(_Ordered):
         return Newest(value, int(steps[number]), THIS_WORKER, number, len(values))
 
 
-@built_in("_size", "_of", "_form")
+@built_in("_size", "_of", "_form")  # Only pickles of earlier releases have the last.
 class Window(_Ordered):
     """Another reducer over the newest values of all ranks together, across intervals.
 

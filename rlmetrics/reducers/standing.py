@@ -17,7 +17,7 @@ _MEAN = Mean()
 _SUM = Sum()
 
 
-@built_in("_of", "_form", "_ordered")
+@built_in("_of", "_form", "_ordered")  # Only pickles of earlier releases have the last two.
 class Lifetime(Reducer):
     """Another reducer over everything since the start.
 

@@ -25,7 +25,8 @@ def reduce_numbers(
 ) -> dict[Hashable, float]:
     """Return what `reduce_leaf` would for keys that have a plain number in every branch at `path`.
 
-    It may leave out any key, and leaves out all unless the branches have the same keys in order.
+    The caller reduces the keys that it leaves out: all of them, unless the branches have the same
+    keys in the same order.
     """
     keys = tuple(branches[0])
     if NUMBER_TYPES.isdisjoint(map(type, branches[0].values())):
@@ -39,7 +40,7 @@ def reduce_numbers(
     width = len(keys)
     extremes = _extremes_of(keys)
     left_out = _columns_to_leave_out(cells, extremes)
-    for column in left_out:
+    for column in left_out:  # Zeros keep the matrix rectangular, and their results are dropped.
         cells[column::width] = [0.0] * len(branches)
     matrix = floats_of(cells).reshape(-1, width)
 

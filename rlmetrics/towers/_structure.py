@@ -75,7 +75,7 @@ def union_example(earlier: Any, later: Any, path: AnyPath = ()) -> Any:
     union = dict(items_of(earlier))
     later_items = items_of(later)
     if list(union) == list(later_items) and _all_floats(union) and _all_floats(later_items):
-        return earlier
+        return earlier  # The usual stats, which need no look at each key.
     for key, child in later_items.items():
         union[key] = union_example(union.get(key), child, (*path, key))
     return _rebuild([earlier, later], union, path)
@@ -112,11 +112,13 @@ def _rebuild(nodes: Sequence[Any], items: dict[Any, Any], path: AnyPath) -> Any:
 
 
 def _top_level_of(branch: Any) -> Any:
-    """The branch with a 0 for each child. dm-tree enters a node for which it is given None."""
+    """The branch with a 0 for each child, so that dm-tree takes its children for leaves."""
+    # `traverse` enters a node if the function returns None, and otherwise replaces it.
     return tree.traverse(lambda node: None if node is branch else 0, branch)
 
 
 def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:
+    """The kind of all `nodes`. Raise if they differ, or are branches that lie too deep."""
     one_of_each_type = {type(node): node for node in nodes}.values()
     first, *others = dict.fromkeys([_kind(node, path) for node in one_of_each_type])
     if others:

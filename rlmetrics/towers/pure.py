@@ -66,7 +66,8 @@ def reduce_towers(
     def prepare() -> Partial:
         calls = _read_towers(checked_rules(), towers, weights, comm)
         ledger = _fold_towers(checked_rules(), calls)
-        return pack(checked_rules(), ledger, worker=comm.rank + 1, seconds=0.0)
+        worker = comm.rank + 1  # A worker's number is positive.
+        return pack(checked_rules(), ledger, worker, seconds=0.0)
 
     ranks = exchange(comm, "reduce_towers", prepare)
     total = pool(checked_rules(), Ledger(), ranks)
