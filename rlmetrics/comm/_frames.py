@@ -16,7 +16,7 @@ from rlmetrics.comm._signals import signals_postponed
 Bytes = NDArray[np.uint8]
 Gather = Callable[[Bytes], Bytes]
 
-_HEADER = 8
+_HEADER_SIZE = 8
 # Large enough that a few hundred keys travel with their length, in one round.
 _FIRST_FRAME = 1 << 13
 # Bounds the device memory that a round takes, and keeps counts within 32 bits.
@@ -60,14 +60,14 @@ def _frame(message: Bytes, start: int, size: int) -> Bytes:
 
 def _encode(obj: object) -> Bytes:
     body = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    header = len(body).to_bytes(_HEADER, "little")
+    header = len(body).to_bytes(_HEADER_SIZE, "little")
     return np.frombuffer(header + body, np.uint8)
 
 
 def _length(message: Bytes) -> int:
     """The length of a message with its header, read from its start."""
-    return _HEADER + int.from_bytes(message[:_HEADER].tobytes(), "little")
+    return _HEADER_SIZE + int.from_bytes(message[:_HEADER_SIZE].tobytes(), "little")
 
 
 def _decode(padded: Bytes) -> Any:
-    return pickle.loads(padded[_HEADER : _length(padded)].data)
+    return pickle.loads(padded[_HEADER_SIZE : _length(padded)].data)

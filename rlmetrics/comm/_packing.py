@@ -17,7 +17,9 @@ from rlmetrics._base.checks import as_list, import_optional
 
 def pack(items: Iterable[object]) -> Any:
     """Check `items`, and return an object whose pickle loads as a list of them."""
-    sendable = _whole_array(items) or as_list("items", items)
+    sendable: object = _whole_array(items)
+    if sendable is None:
+        sendable = as_list("items", items)
     if sys.modules.get("torch") is None:  # Then there is no tensor among them.
         return sendable
     return _WithCompactTensors(sendable)

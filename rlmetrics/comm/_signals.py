@@ -19,7 +19,8 @@ def signals_postponed() -> Iterator[None]:
     """
     handlers = _python_handlers()
     postponed: dict[int, FrameType | None] = {}
-    # If a handler raises while the others are put back, `postpone` may stay, and must do no harm.
+    # A handler may raise while the others are being put back, and so leave `postpone` installed.
+    # Once the block is over, it therefore passes each signal straight on.
     is_over = False
 
     def postpone(number: int, frame: FrameType | None) -> None:

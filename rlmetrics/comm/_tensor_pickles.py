@@ -4,8 +4,8 @@ Torch pickles the whole storage behind a view, anew for each view, and takes abo
 millisecond for a tensor of any size.
 """
 
+import io
 import pickle
-import types
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,9 @@ torch: Any = import_optional("torch", extra="torch")
 
 def dumps(obj: object) -> bytes:
     """As `pickle.dumps`, but what it gives for a tensor grows with that tensor's elements only."""
-    pickled = bytearray()
-    file = types.SimpleNamespace(write=pickled.extend)
+    file = io.BytesIO()
     _TensorPickler(file, pickle.HIGHEST_PROTOCOL).dump(obj)
-    return bytes(pickled)
+    return file.getvalue()
 
 
 class _TensorPickler(pickle.Pickler):
@@ -46,7 +45,7 @@ def _reduce_with_class_and_attributes(tensor: Any) -> Any:
     rebuild, arguments, *rest = reduced
     if rebuild is not torch._tensor._rebuild_from_type_v2:
         return reduced  # Such as a Parameter, which pickles an inner tensor.
-    _, kind, _, attributes = arguments
+    _rebuild_values, kind, _its_arguments, attributes = arguments
     return rebuild, (_from_elements, kind, _elements_of(tensor), attributes), *rest
 
 

@@ -48,14 +48,14 @@ class TorchComm:
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self._membership = self._find_seat()
+        self._membership = self._find_membership()  # Now, so that a missing group fails here.
 
     @functools.cached_property
     def _membership(self) -> _Membership:
         """A loaded pickle looks it up at first use, so that it loads where there is no group."""
-        return self._find_seat()
+        return self._find_membership()
 
-    def _find_seat(self) -> _Membership:
+    def _find_membership(self) -> _Membership:
         distributed = import_optional("torch", extra="torch").distributed
         if not (distributed.is_available() and distributed.is_initialized()):
             raise ValueError(

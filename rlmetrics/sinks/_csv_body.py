@@ -71,12 +71,12 @@ def _step_of(number: int, cells: list[str], header: Header) -> int:
     return step
 
 
-def widen(lines: Lines, old: Header, new: Header, line_end: bytes) -> Iterator[bytes]:
+def copy_with_header(lines: Lines, old: Header, new: Header, line_end: bytes) -> Iterator[bytes]:
     """Copy a whole file, with the `new` header for the `old` one and empty cells to fill each row.
 
     The file has been checked already, so no cell is read. All else is copied byte for byte.
     """
-    yield from _widen_top(lines, old, new, line_end)
+    yield from _copy_top(lines, old, new, line_end)
     separator = old.separator.encode()
     data = b""
     for line in logical_lines(lines, old.separator):
@@ -89,7 +89,7 @@ def widen(lines: Lines, old: Header, new: Header, line_end: bytes) -> Iterator[b
     yield missing_end(data, line_end)
 
 
-def _widen_top(lines: Lines, old: Header, new: Header, line_end: bytes) -> Iterator[bytes]:
+def _copy_top(lines: Lines, old: Header, new: Header, line_end: bytes) -> Iterator[bytes]:
     """Copy the titles and the header, and leave the rest of `lines`."""
     old_text = old.text()
     added = new.text().removeprefix(old_text)

@@ -10,7 +10,7 @@ from rlmetrics.sinks._csv_syntax import SEPARATORS, is_quoted, quote, split_cell
 from rlmetrics.sinks._lines import FormatError
 from rlmetrics.sinks._rows import to_utf8
 
-Value = float | str | None
+Value = float | str | None  # What a row gives a column. A cell here is the text in the file.
 
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
@@ -42,7 +42,7 @@ class Header:
         name = unguard(unquote(cell), self.separator)
         if column == self.step_column and name != "step":  # A metric "Step" needs its own column.
             return
-        if name in self._columns and name.strip():
+        if name in self._columns and name.strip():  # Several columns may have no name.
             raise FormatError(f"its header has the column {name!r} twice", "Rename one")
         self._columns.setdefault(name, column)
         if not is_quoted(cell) and cell != cell.strip():
@@ -74,7 +74,8 @@ class Header:
                 unplaced[name] = value
         new_names: list[str] = []
         for name, value in unplaced.items():
-            free = [at for at in self._padded_columns.get(name, ()) if at not in by_column]
+            padded = self._padded_columns.get(name, ())
+            free = [column for column in padded if column not in by_column]
             if free:
                 by_column[free[0]] = value
             else:
@@ -104,17 +105,17 @@ def parse_header(text: str) -> Header | None:
 
     A separator that puts the step first is preferred to one that puts it elsewhere.
     """
-    fallback = None
-    for separator in SEPARATORS:
-        cells = split_cells(text, separator)
-        if cells is None:
-            continue
-        step_column = _find_step_column(cells)
-        if step_column == 0:
-            return Header(separator, cells, step_column)
-        if step_column is not None and fallback is None:
-            fallback = (separator, cells, step_column)
-    return None if fallback is None else Header(*fallback)
+    for step_must_be_first in (True, False):
+        for separator in SEPARATORS:
+            cells = split_cells(text, separator)
+            if cells is None:
+                continue
+            step_column = _find_step_column(cells)
+            if step_column is None:
+                continue
+            if step_column == 0 or not step_must_be_first:
+                return Header(separator, cells, step_column)
+    return None
 
 
 def _find_step_column(cells: list[str]) -> int | None:

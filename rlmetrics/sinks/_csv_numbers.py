@@ -40,18 +40,18 @@ class DecimalMarks:
         # For each mark, the columns that use it, each with the first line where it does.
         self._uses: dict[str, dict[int, int]] = {".": {}, ",": {}}
 
-    def learn(self, number: int, cells: list[str], *, all_quoted: bool) -> None:
-        """Note the marks on line `number`. `all_quoted` says that even numbers are in quotes."""
+    def learn(self, line_number: int, cells: list[str], *, all_quoted: bool) -> None:
+        """Note the marks on one line. `all_quoted` says that even numbers are in quotes."""
         if self._separator == ",":
-            self._learn_between_commas(number, cells)
+            self._learn_between_commas(line_number, cells)
             return
         for column, cell in enumerate(cells):
             text = unquote(cell) if all_quoted else cell
             if match := FRACTION.fullmatch(text):
-                self._uses[match["mark"]].setdefault(column, number)
+                self._uses[match["mark"]].setdefault(column, line_number)
         self._check_one_mark()
 
-    def _learn_between_commas(self, number: int, cells: list[str]) -> None:
+    def _learn_between_commas(self, line_number: int, cells: list[str]) -> None:
         if not any('"' in cell for cell in cells):  # A decimal comma would need quotes.
             return
         for column, cell in enumerate(cells):
@@ -60,7 +60,7 @@ class DecimalMarks:
             if match is None:
                 continue
             if match["mark"] == "." or not _THOUSANDS.fullmatch(text):
-                self._uses[match["mark"]].setdefault(column, number)
+                self._uses[match["mark"]].setdefault(column, line_number)
 
     def _check_one_mark(self) -> None:
         point_lines = self._uses["."].values()

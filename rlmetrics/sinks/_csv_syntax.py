@@ -71,7 +71,8 @@ def split_cells(text: str, separator: str) -> list[str] | None:
 
 def count_cells(data: bytes, separator: bytes) -> int:
     """Count the cells of a well-quoted line, without making a string of each."""
-    outside_quotes = b"".join(data.split(b'"')[::2])
+    pieces = data.split(b'"')  # They lie outside and inside quotes, in turn.
+    outside_quotes = b"".join(pieces[::2])
     return outside_quotes.count(separator) + 1
 
 

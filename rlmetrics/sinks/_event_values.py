@@ -51,7 +51,8 @@ def _histogram(values: Array) -> Fields:
     with np.errstate(all="ignore"):
         # Not np.histogram, which fails on a range that is too narrow or too wide to divide.
         fractions = np.linspace(0, 1, _BINS + 1)[1:]
-        limits = np.unique(np.clip(low * (1 - fractions) + high * fractions, low, high))
+        limits = low * (1 - fractions) + high * fractions
+        limits = np.unique(limits.clip(low, high))  # Rounding may pass an end, or repeat a limit.
         total = float(values.sum())
         total_of_squares = float(np.square(values).sum())
     counts = np.bincount(limits.searchsorted(values), minlength=len(limits))

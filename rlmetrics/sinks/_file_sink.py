@@ -37,7 +37,8 @@ class FileStatus(NamedTuple):
     modified: int
 
 
-_STREAM = FileStatus(0, 0, 0)  # A pipe or a device has no past that could change.
+# A pipe or a device has no past that could change.
+_STREAM = FileStatus(inode=0, size=0, modified=0)
 
 
 class Contents(NamedTuple):
@@ -70,7 +71,9 @@ class FileSink(abc.ABC):
     def _forget_files(self) -> None:
         """Know as little of the files as a new sink does. A copy must, since they may change."""
         self._cached_contents: Contents | None = None
-        self._started = False
+        self._started = (
+            False  # True after a row or a rewind. Only a first row can warn of its step.
+        )
 
     def _after_fork(self) -> None:
         self._forget_files()

@@ -34,12 +34,12 @@ class LineLog(FileSink):
         self._line_end = b"\n"
         self._last_line = b""
         try:
-            yield from self._parse(self._lines())
+            yield from self._parse(self._lines(file))
         except FormatError as error:
             raise self._refusal(error.cause, error.advice) from None
 
-    def _lines(self) -> Lines:
-        for number, line in read_lines(self._path):
+    def _lines(self, file: Path) -> Lines:
+        for number, line in read_lines(file):
             self._last_line = line
             yield number, line
 
@@ -52,7 +52,7 @@ class LineLog(FileSink):
     def _prepare(self) -> Contents:
         contents = self._contents()
         if contents.is_damaged:
-            self._rewind(math.inf, None)  # This moves out the damage, and no row.
+            self._rewind(last_step=math.inf, saved=None)  # This moves out the damage, and no row.
             contents = self._contents()
         if contents.status is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)

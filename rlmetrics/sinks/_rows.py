@@ -18,7 +18,7 @@ T = TypeVar("T")
 Row = dict[str, Any]
 Cell = float | str | Array | None  # What every built-in sink accepts.
 
-_MAX_DEPTH = 32
+_MAX_LIST_DEPTH = 32
 _SIMPLE = frozenset({float, int, bool, str, type(None)})
 
 
@@ -77,8 +77,10 @@ def plain_value(name: str, leaf: object) -> object:
 def _is_list_with_none(name: str, value: object, depth: int = 0) -> bool:
     if not isinstance(value, list | tuple):
         return False
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"{name!r} nests over {_MAX_DEPTH} lists deep. Does it contain itself?")
+    if depth > _MAX_LIST_DEPTH:
+        raise ValueError(
+            f"{name!r} nests over {_MAX_LIST_DEPTH} lists deep. Does it contain itself?"
+        )
     # Every inner list is visited, even after a None, so that a cycle is always refused.
     inner_lists = (item for item in value if isinstance(item, list | tuple))
     found_inside = [_is_list_with_none(name, item, depth + 1) for item in inner_lists]
@@ -88,7 +90,8 @@ def _is_list_with_none(name: str, value: object, depth: int = 0) -> bool:
 def _is_numeric(leaf: object) -> bool:
     """Tell numbers that could not be read from an object that was never meant as numbers."""
     is_tensor = hasattr(leaf, "is_complex")
-    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
+    dtype = getattr(leaf, "dtype", None)
+    kind = getattr(dtype, "kind", None)
     return is_tensor or isinstance(leaf, complex) or kind in ("b", "i", "u", "f", "c")
 
 

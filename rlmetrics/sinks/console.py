@@ -89,8 +89,10 @@ class Console:
             return f"step {step:,}"
         speed = self._speed(row, step)
         done = min(max(step, 0), self._total)
-        bar = ("#" * (_BAR_WIDTH * done // self._total)).ljust(_BAR_WIDTH, ".")
-        heading = f"step {step:,} of {self._total:,}  [{bar}] {100 * done // self._total}%"
+        filled = _BAR_WIDTH * done // self._total
+        bar = "#" * filled + "." * (_BAR_WIDTH - filled)
+        percent = 100 * done // self._total
+        heading = f"step {step:,} of {self._total:,}  [{bar}] {percent}%"
         if done < self._total and speed > _SLOWEST_SPEED:
             heading += f"  {_format_duration((self._total - done) / speed)} left"
         return heading
@@ -108,7 +110,7 @@ class Console:
         return math.nan
 
     def __getstate__(self) -> dict[str, Any]:
-        """A standard stream travels by its name, and the first row's time as an age."""
+        """A standard stream travels by its name, and the first row's time as seconds ago."""
         state = vars(self) | {"_first": None, "_age": None}
         if self._first is not None:
             state["_age"] = (self._first.step, time.monotonic() - self._first.time)
@@ -119,7 +121,7 @@ class Console:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._warned = set()  # A pickle of the first release has neither this nor an age.
+        self._warned = set()  # A pickle of the first release has neither this nor "_age".
         vars(self).update(state)
         self._unflushed = None
         self._first = None
@@ -150,6 +152,7 @@ def _format_duration(seconds: float) -> str:
 def _encodable(text: str, file: TextIO) -> str:
     """Spell out the characters that the file's encoding lacks."""
     encoding = getattr(file, "encoding", None) or "utf-8"
-    if not "±".encode(encoding, "ignore"):
+    lacks_plus_minus = "±".encode(encoding, "ignore") == b""
+    if lacks_plus_minus:
         text = text.replace("±", "+/-")
     return text.encode(encoding, "backslashreplace").decode(encoding)

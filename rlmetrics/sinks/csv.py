@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._stateful import files
-from rlmetrics.sinks._csv_body import parse_body, widen
+from rlmetrics.sinks._csv_body import copy_with_header, parse_body
 from rlmetrics.sinks._csv_header import Header, new_header, parse_header
 from rlmetrics.sinks._csv_syntax import (
     SEPARATORS,
@@ -87,8 +87,8 @@ class CSV(LineLog):
             column = new.cells[len(old.cells)]
             cause = f"it is not a regular file, so it cannot get the column {column!r}"
             raise self._refusal(cause, "Give every key in the first row")
-        widened = widen(read_lines(self._path), old, new, self._line_end)
-        files.rewrite(self._path, itertools.chain(widened, [line]))
+        copied = copy_with_header(read_lines(self._path), old, new, self._line_end)
+        files.rewrite(self._path, itertools.chain(copied, [line]))
         self._last_line = b""
 
     def _parse(self, lines: Lines) -> Iterator[Segment]:

@@ -85,7 +85,9 @@ def _as_json(value: object) -> object:
 
 def _array_as_json(array: Array) -> object:
     if array.dtype.kind == "f":
-        return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()
+        numbers = array.astype(object)
+        numbers[~np.isfinite(array)] = None
+        return numbers.tolist()
     if array.dtype.kind in "OU":
         return _as_json(array.tolist())
     if is_array(array):
@@ -126,12 +128,14 @@ def _check_any_line_has_step(number: int, line: bytes, later_lines: Lines) -> No
     keys = _keys_of(number, line)
     if not keys or "step" in keys:
         return
-    if not any("step" in _keys_of(*later) for later in later_lines):
-        raise FormatError(
-            f'there is no "step" in any line, so line {number} is not a row. Its keys are '
-            f"{reprlib.repr(keys)}",
-            'Rename the key that holds the steps to "step"',
-        )
+    for later_number, later_line in later_lines:
+        if "step" in _keys_of(later_number, later_line):
+            return
+    raise FormatError(
+        f'there is no "step" in any line, so line {number} is not a row. Its keys are '
+        f"{reprlib.repr(keys)}",
+        'Rename the key that holds the steps to "step"',
+    )
 
 
 def _keys_of(number: int, line: bytes) -> list[str]:

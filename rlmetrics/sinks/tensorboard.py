@@ -109,12 +109,12 @@ class TensorBoard(FileSink):
         The marker makes a running TensorBoard forget the points from its step on. One of its
         readers ignores the first marker of a run, so a new folder gets one that purges nothing.
         """
-        event = _event_class()
-        events = [event(wall_time=time.time(), file_version="brain.Event:2")]
+        new_event = _event_class()
+        events = [new_event(wall_time=time.time(), file_version="brain.Event:2")]
         if self._rewound_to is not None:
-            events.append(event(step=self._rewound_to + 1, session_log={"status": "START"}))
+            events.append(new_event(step=self._rewound_to + 1, session_log={"status": "START"}))
         elif not any(self._path.glob(_ANY_EVENT_FILE)):
-            events.append(event(step=0, session_log={"status": "START"}))
+            events.append(new_event(step=0, session_log={"status": "START"}))
         return events
 
     def _next_file_name(self) -> str:
@@ -122,7 +122,8 @@ class TensorBoard(FileSink):
         stamp = time.time_ns()
         for file in self._path.glob("*"):
             if match := _OWN_FILE.fullmatch(file.name):
-                stamp = max(stamp, int(match["seconds"] + match["nanoseconds"]) + 1)
+                taken = int(match["seconds"]) * 10**9 + int(match["nanoseconds"])
+                stamp = max(stamp, taken + 1)
         seconds, nanoseconds = divmod(stamp, 10**9)
         return f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}.{os.getpid()}.rlmetrics"
 

@@ -93,7 +93,7 @@ def _with_fields(node: Any, fields: dict[Any, Any]) -> Any:
         make = getattr(kind, "_make", kind)
         return make(list(fields.values()))
     # A dataclass may be frozen, or have fields that its constructor does not take.
-    twin = copy.copy(node)
+    copied = copy.copy(node)
     for name, value in fields.items():
-        object.__setattr__(twin, name, value)
-    return twin
+        object.__setattr__(copied, name, value)
+    return copied

@@ -124,17 +124,20 @@ def splits(rows: int, min_rows: int) -> Iterator[Split]:
         spare_rows = rows - size * min_rows
         if spare_rows < 0:
             return
-        for shares in sorted(_ways_to_share(spare_rows, size), key=_unevenness):
-            yield tuple(min_rows + share for share in shares)
+        for spare_split in sorted(_ways_to_split(spare_rows, size), key=_unevenness):
+            yield tuple(min_rows + spare for spare in spare_split)
 
 
 def _unevenness(split: Split) -> tuple[int, int, Split]:
-    return split.count(0), max(split) - min(split), split
+    empty_ranks = split.count(0)
+    spread = max(split) - min(split)
+    return empty_ranks, spread, split  # The split itself breaks ties.
 
 
-def _ways_to_share(rows: int, size: int) -> set[Split]:
+def _ways_to_split(rows: int, size: int) -> set[Split]:
     """All splits if they are few; otherwise the even one, the extreme ones and some by chance."""
-    if math.comb(rows + size - 1, size - 1) <= _FEW_SPLITS:
+    number_of_splits = math.comb(rows + size - 1, size - 1)
+    if number_of_splits <= _FEW_SPLITS:
         all_cuts = itertools.combinations_with_replacement(range(rows + 1), size - 1)
         return {_split_at(cuts, rows) for cuts in all_cuts}
     found = {tuple(split_evenly(rows, size)), *_extreme_splits(rows, size)}

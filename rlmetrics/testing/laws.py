@@ -90,18 +90,23 @@ def _read_domain(values: Values) -> Array:
     return domain
 
 
+class _Part(NamedTuple):
+    values: Array
+    weights: Array | None
+
+
 class _Sample(NamedTuple):
-    """Values with their weights, and the two places at which they are cut into three pieces."""
+    """Values with their weights, and the two places at which they are cut into three parts."""
 
     values: Array
     weights: Array | None
     cuts: list[int]
 
-    def pieces(self) -> list[tuple[Array, Array | None]]:
+    def parts(self) -> list[_Part]:
         values = np.split(self.values, self.cuts)
         if self.weights is None:
-            return [(piece, None) for piece in values]
-        return list(zip(values, np.split(self.weights, self.cuts)))
+            return [_Part(part, None) for part in values]
+        return list(map(_Part, values, np.split(self.weights, self.cuts)))
 
 
 def _samples(domain: Array | None) -> Iterator[_Sample]:
@@ -109,12 +114,12 @@ def _samples(domain: Array | None) -> Iterator[_Sample]:
     for size in _SAMPLE_SIZES:
         floats = random.normal(1, 3, size)
         integers = random.integers(-5, 9, size)
-        for mixed in (floats, integers):
+        for signed in (floats, integers):
             for weights in (None, random.uniform(0.1, 4, size)):
                 cuts = sorted(random.choice(size - 1, 2, replace=False) + 1)
                 if domain is None:
-                    positive = np.abs(mixed) + 1
-                    yield _Sample(mixed, weights, cuts)
+                    positive = np.abs(signed) + 1
+                    yield _Sample(signed, weights, cuts)
                     yield _Sample(-positive, weights, cuts)
                     yield _Sample(positive, weights, cuts)
                 else:
@@ -131,7 +136,9 @@ class _ReducerLaws:
     def check(self) -> None:
         values = self._sample.values
         whole = self._call("partial", values, self._sample.weights)
-        first, second, third = (self._call("partial", *piece) for piece in self._sample.pieces())
+        first, second, third = [
+            self._call("partial", part.values, part.weights) for part in self._sample.parts()
+        ]
 
         self._call("result", self._reducer.empty())
         self._require_same("identity", self._merge(self._reducer.empty(), whole), whole)
@@ -157,7 +164,7 @@ class _ReducerLaws:
         now = 0
         driver = Metrics({"x": self._reducer}, clock=lambda: now)
         worker = Metrics({"x": self._reducer}, clock=lambda: now)
-        for values, weights in self._sample.pieces():
+        for values, weights in self._sample.parts():
             worker.add({"x": values}, weight=weights)
             driver.merge(worker.drain())
         now = 1  # Over one second, a rate is its sum.

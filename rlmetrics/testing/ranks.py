@@ -63,4 +63,6 @@ def run_ranks(fn: Callable[[ThreadComm], T], size: int) -> list[T]:
 def _rank_to_blame(errors: Mapping[int, BaseException]) -> int:
     """The lowest rank with an error of its own, or else the lowest that was left waiting."""
     causes = [rank for rank, error in errors.items() if not isinstance(error, PeerLeftError)]
-    return min(causes or errors)
+    if causes:
+        return min(causes)
+    return min(errors)

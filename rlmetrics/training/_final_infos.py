@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_array
+from rlmetrics._base.arrays import Array, Shape, as_array
 from rlmetrics._base.checks import describe
 from rlmetrics.training._info_masks import is_mask
-from rlmetrics.training._infos import Info, Infos, Shape, shape_of
+from rlmetrics.training._infos import Info, Infos, shape_of
 from rlmetrics.trees import Path, check_depth, name_of
 
 Scalar = bool | int | float | str
@@ -40,17 +40,17 @@ def read_final_infos(
     same_step: bool,
 ) -> FinalInfos:
     """Read the episodes that ended at `positions`, which are flat indexes into flags of `shape`."""
-    table = _Table(ignore)
+    collector = _Collector(ignore)
     if not isinstance(infos, Mapping):
-        _read_list(table, infos, positions, same_step)
+        _read_list(collector, infos, positions, same_step)
     elif same_step:
-        _BatchReader(table, shape, positions).read_same_step(infos)
+        _BatchReader(collector, shape, positions).read_same_step(infos)
     else:
-        _BatchReader(table, shape, positions).read(infos, range(len(positions)))
-    return table.finish()
+        _BatchReader(collector, shape, positions).read(infos, range(len(positions)))
+    return collector.finish()
 
 
-class _Table:
+class _Collector:
     """The columns that have been read so far, without the keys to ignore."""
 
     def __init__(self, ignore: Sequence[re.Pattern[str]]) -> None:
@@ -61,14 +61,18 @@ class _Table:
         """The path, key and value of each entry of `info` that is worth reading."""
         check_depth(parent)
         for key, value in info.items():
-            path = (*parent, key if type(key) in (str, int) else str(key))
+            if type(key) in (str, int):
+                path = (*parent, key)
+            else:
+                path = (*parent, str(key))
             if path == _TERMINAL_OBSERVATION:
                 continue
             # The time limit is read even if it is ignored, since it also sets `truncated`.
-            if not self._ignore or path == _TIME_LIMIT or not self._ignores(path):
-                yield path, key, value
+            if self._ignore and path != _TIME_LIMIT and self._is_ignored(path):
+                continue
+            yield path, key, value
 
-    def _ignores(self, path: Path) -> bool:
+    def _is_ignored(self, path: Path) -> bool:
         name = name_of(path)
         return any(pattern.fullmatch(name) for pattern in self._ignore)
 
@@ -90,13 +94,13 @@ class _Table:
         flags = self._columns.get(_TIME_LIMIT)
         if flags is None:
             return FinalInfos(self._columns, [])
-        if self._ignores(_TIME_LIMIT):
+        if self._is_ignored(_TIME_LIMIT):
             del self._columns[_TIME_LIMIT]
         return FinalInfos(self._columns, [episode for episode, flag in flags.items() if flag])
 
 
 def _read_list(
-    table: _Table, infos: Sequence[Info] | Array, positions: Array, same_step: bool
+    collector: _Collector, infos: Sequence[Info] | Array, positions: Array, same_step: bool
 ) -> None:
     for episode, position in enumerate(positions.tolist()):
         info = infos[position]
@@ -104,14 +108,14 @@ def _read_list(
             raise TypeError(f"infos[{position}] must be a dict, got {describe(info)}.")
         if same_step and isinstance(info.get("final_info"), Mapping):
             info = {**_wrapper_statistics(info), **info["final_info"]}
-        table.add_info(info, [episode])
+        collector.add_info(info, [episode])
 
 
 class _BatchReader:
-    """Reads infos that are a dict of arrays into a table."""
+    """Reads infos that are a dict of arrays into a collector."""
 
-    def __init__(self, table: _Table, shape: Shape, positions: Array) -> None:
-        self._table = table
+    def __init__(self, collector: _Collector, shape: Shape, positions: Array) -> None:
+        self._collector = collector
         self._shape = shape
         self._positions = positions
         # For each axis of the flags, where along it each episode ended.
@@ -120,7 +124,7 @@ class _BatchReader:
     def read_same_step(self, infos: Info) -> None:
         """Read an episode from under "final_info" if it has one, and else from the top."""
         episodes = range(len(self._positions))
-        with_final = self._having("final_info", infos, episodes)
+        with_final = self._episodes_with("final_info", infos, episodes)
         if with_final and isinstance(infos["final_info"], Mapping):
             self._read_final_arrays(infos, with_final)
         elif with_final:
@@ -130,7 +134,7 @@ class _BatchReader:
     def _read_final_arrays(self, infos: Info, episodes: Sequence[int]) -> None:
         """Read a "final_info" that is a dict of arrays, as in Gymnasium 1."""
         final = infos["final_info"]
-        with_statistics = set(self._having("episode", final, episodes))
+        with_statistics = set(self._episodes_with("episode", final, episodes))
         lacking = [episode for episode in episodes if episode not in with_statistics]
         self.read(_wrapper_statistics(infos), lacking)
         self.read(final, episodes)
@@ -145,23 +149,23 @@ class _BatchReader:
         lacking = [episode for episode, final in finals.items() if "episode" not in final]
         self.read(_wrapper_statistics(infos), lacking)
         for episode, final in finals.items():
-            self._table.add_info(final, [episode])
+            self._collector.add_info(final, [episode])
         return list(finals)
 
     def read(self, infos: Info, episodes: Sequence[int], parent: Path = ()) -> None:
         """Read each entry of `infos`, for those of `episodes` that its mask picks."""
         if not episodes:
             return
-        for path, key, value in self._table.entries(infos, parent):
+        for path, key, value in self._collector.entries(infos, parent):
             if is_mask(key, infos):
                 continue
-            having = self._having(key, infos, episodes)
+            having = self._episodes_with(key, infos, episodes)
             if isinstance(value, Mapping):
                 self.read(value, having, path)
             elif having:
                 self._read_leaf(path, value, having)
 
-    def _having(self, key: object, infos: Info, episodes: Sequence[int]) -> Sequence[int]:
+    def _episodes_with(self, key: object, infos: Info, episodes: Sequence[int]) -> Sequence[int]:
         """Those of `episodes` whose own info has `key`."""
         mask_key = f"_{key}"
         if is_mask(mask_key, infos):
@@ -180,15 +184,15 @@ class _BatchReader:
         parent = path[:-1]
         key = path[-1]
         if not index and not isinstance(value, list | tuple):  # It describes the whole batch.
-            self._table.add_info({key: value}, episodes, parent)
+            self._collector.add_info({key: value}, episodes, parent)
             return
         numbers = _as_numbers(value)
         if numbers is not None:  # The fast path: one read serves all episodes.
             values = numbers[index].ravel().tolist()
-            self._table.add_column(path, {episode: values[episode] for episode in episodes})
+            self._collector.add_column(path, {episode: values[episode] for episode in episodes})
             return
         for episode in episodes:
-            self._table.add_info({key: self._element(value, episode)}, [episode], parent)
+            self._collector.add_info({key: self._element(value, episode)}, [episode], parent)
 
     def _index_into(self, shape: Shape) -> tuple[tuple[Array, ...], Shape]:
         """The index that picks the episodes from an array of `shape`, and the axes that remain.
@@ -224,7 +228,7 @@ def _unwrapped(value: object) -> Scalar | Info | None:
     if type(value) is np.ndarray and value.dtype.hasobject and value.size == 1:
         value = value.item()
     if isinstance(value, str):
-        return str.__str__(value)
+        return str.__str__(value)  # Its text, where `str` would give the name of an enum.
     if isinstance(value, Mapping):
         return value
     if math.prod(shape_of(value)) != 1:

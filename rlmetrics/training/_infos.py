@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_array
+from rlmetrics._base.arrays import Array, Shape, as_array
 from rlmetrics._base.checks import describe
 from rlmetrics.training._info_masks import is_mask
 from rlmetrics.trees import Path, check_depth, name_of
 
-Shape = tuple[int, ...]
 Info = Mapping[Any, Any]
 Infos = Info | Sequence[Info] | Array
 

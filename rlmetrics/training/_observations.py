@@ -6,13 +6,11 @@ Inside the Normalizer, either is a flat dict by path. One array has the empty pa
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from rlmetrics._base.arrays import Array
+from rlmetrics._base.arrays import Array, Shape
 from rlmetrics._base.checks import describe, whole_number
 from rlmetrics.trees import Path, leaves, name_of, nest
 
 T = TypeVar("T")
-
-Shape = tuple[int, ...]
 
 
 def read_shapes(shape: object) -> dict[Path, Shape]:

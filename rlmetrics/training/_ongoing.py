@@ -62,7 +62,8 @@ def advance(before: Ongoing, steps: Steps, next_step: bool) -> tuple[Ongoing, En
     ongoing = Ongoing(
         before.sums, before.steps, before.starts.copy(), before.resetting, before.quotas
     )
-    if not steps.rewards.keys() <= ongoing.sums.keys():
+    all_terms_known = steps.rewards.keys() <= ongoing.sums.keys()
+    if not all_terms_known:
         _add_terms(ongoing, steps.rewards)
     with np.errstate(all="ignore"):
         if steps.ended.ndim > 1:

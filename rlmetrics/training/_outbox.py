@@ -153,9 +153,12 @@ class Outbox:
                 self.sink.close()
 
     def _check_not_flushing(self) -> None:
-        """Refuse a signal handler that would close or replace this outbox in mid-row."""
+        """Refuse a signal handler that would close or replace this outbox in mid-row.
+
+        Only for a file sink is that sure to be a handler. Any other sink may call back by itself.
+        """
         if isinstance(self.sink, FileSink):
-            self._flushing.unheld()
+            self._flushing.unheld()  # It raises if this thread is flushing.
 
     # A rewind or a load makes new outboxes, so that a Logger can switch to them in one step.
 
@@ -178,8 +181,9 @@ class Outbox:
         step = whole_number("step", entry["step"])
         rewind = step
         if entry["tally"] is not None:
+            numbers = [whole_number("tally", number) for number in entry["tally"]]
             rewind = SavedStep(step)
-            rewind.position = Position(*(whole_number("tally", part) for part in entry["tally"]))
+            rewind.position = Position(*numbers)
         return Outbox(self.sink, _decode_rows(entry["held"], step), [rewind])
 
     def _unwritten_up_to(self, step: int) -> list[QueuedRow]:
@@ -205,7 +209,10 @@ class Outbox:
         return "other"
 
     def save(self, last_row_step: int) -> dict[str, Any]:
-        """Return what the sink has, and what it has yet to take, in JSON types."""
+        """Return what the sink has, and what it has yet to take, in JSON types.
+
+        The format fixes the keys: "tally" is the log's position, and "held" the unwritten rows.
+        """
         unwritten = self.unwritten()
         last_written_step = unwritten[0].previous_step if unwritten else last_row_step
         position = self._position_to_save()
@@ -236,9 +243,9 @@ class Outbox:
         return pairs
 
 
-def _decode_rows(held: Iterable[Any], previous_step: int) -> list[QueuedRow]:
+def _decode_rows(saved_rows: Iterable[Any], previous_step: int) -> list[QueuedRow]:
     rows = []
-    for saved_step, pairs in held:
+    for saved_step, pairs in saved_rows:
         row = plain_row({name: codec.decode(value) for name, value in pairs})
         step = whole_number("step", saved_step, minimum=0)
         rows.append(QueuedRow(row, step, previous_step))
@@ -249,7 +256,10 @@ def _decode_rows(held: Iterable[Any], previous_step: int) -> list[QueuedRow]:
 def load_outboxes(
     outboxes: Sequence[Outbox], entries: Iterable[Mapping[str, Any]], last_row_step: int
 ) -> tuple[list[Outbox], list[str]]:
-    """Return outboxes that go back to a state, and its sinks whose rows no sink here takes."""
+    """Return outboxes that go back to a state, and the names of the sinks that are missing.
+
+    A sink is missing if the state has unwritten rows for it, and no outbox has its name.
+    """
     unused = list(entries)
     loaded = []
     for outbox in outboxes:

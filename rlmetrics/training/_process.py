@@ -30,7 +30,7 @@ def _peak_resident_bytes() -> int | None:
     with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
         if match := re.search(rb"VmHWM:\s*([0-9]+) kB", status.read()):
             return int(match[1]) * 1024
-    import resource
+    import resource  # Windows has no such module.
 
     unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and the others kB.
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
@@ -38,16 +38,16 @@ def _peak_resident_bytes() -> int | None:
 
 def warn_if_one_of_several(owner: str) -> None:
     """Warn, from a constructor, that `owner` has no communicator although it seems to need one."""
-    sign = _sign_in_environment() or _sign_in_torch() or _sign_in_jax()
-    if sign is not None:
+    evidence = _evidence_from_environment() or _evidence_from_torch() or _evidence_from_jax()
+    if evidence is not None:
         warnings.warn(
-            f"This process is one of several ({sign}), but its {owner} has comm=None, so every "
+            f"This process is one of several ({evidence}), but its {owner} has comm=None, so every "
             "rank will write. Pass a communicator, or LocalComm() if you mean that.",
             stacklevel=3,
         )
 
 
-def _sign_in_environment() -> str | None:
+def _evidence_from_environment() -> str | None:
     for variable in _WORLD_SIZES:
         size = os.environ.get(variable, "")
         if size.isdecimal() and int(size) > 1:
@@ -55,7 +55,7 @@ def _sign_in_environment() -> str | None:
     return None
 
 
-def _sign_in_torch() -> str | None:
+def _evidence_from_torch() -> str | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         ranks = distributed.get_world_size()
@@ -64,7 +64,7 @@ def _sign_in_torch() -> str | None:
     return None
 
 
-def _sign_in_jax() -> str | None:
+def _evidence_from_jax() -> str | None:
     # `jax.process_count()` would start the back end, after which the processes could not connect.
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     processes = getattr(state, "num_processes", None)

@@ -38,7 +38,7 @@ class RankReport(NamedTuple):
     elapsed: float
     interval: float
     peak_memory: dict[str, int]
-    history: tuple[int, int]  # Its iteration and logged step, which all ranks must have alike.
+    history: tuple[int, int]  # (iteration, logged step). It must be the same on every rank.
 
 
 def progress_entries(progress: Progress, reports: Sequence[RankReport]) -> Row:

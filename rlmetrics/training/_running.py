@@ -18,6 +18,12 @@ from rlmetrics.moments import Moments
 _SMALL = 2048
 # A larger batch is not copied whole: the plain path scans it in blocks.
 _LARGEST = 8 * BLOCK
+# Up to this many rows and features, one sort costs less than two reductions.
+_ROWS_TO_SORT = 16
+_FEATURES_TO_SORT = 32
+# Rows of up to this many features are slow to broadcast over, so several are laid end to end.
+_SHORT_ROW = 64
+_MOST_ROWS_JOINED = 64
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -46,7 +52,8 @@ def extended(moments: Moments, batch: Array) -> Moments | None:
         return None
     seen = moments._seen + size
     # Until the rows double again, the mean stays within about a deviation of the new centre.
-    if seen.bit_length() > moments._seen.bit_length():
+    passed_power_of_two = seen.bit_length() > moments._seen.bit_length()
+    if passed_power_of_two:
         merged = _recentred(merged)
     return Moments._from_parts(merged, seen, moments._shape)
 
@@ -79,7 +86,7 @@ def _with_rows(old: Summary, rows: Array) -> Summary:
 def _extrema(old: Summary, rows: Array) -> tuple[Array, Array]:
     """Each feature's least and greatest value in `old` and `rows`. It may sort the columns."""
     size, features = rows.shape
-    if size <= 16 and features <= 32:  # Here one sort costs less than two reductions.
+    if size <= _ROWS_TO_SORT and features <= _FEATURES_TO_SORT:
         rows.sort(0)
         low = rows[0]
         high = rows[-1]
@@ -136,16 +143,15 @@ def scaled(array: Array, operands: Operands) -> Array:
     scale = operands.scale
     result = array.astype(_FLOAT64, "C")
     rows = result
-    if result.size > _SMALL and shift.size <= 64 and operands.high.ndim == 0:
-        # Short rows are slow to broadcast over, so lay several of them end to end.
-        times = math.gcd(result.size // shift.size, 64)
+    if result.size > _SMALL and shift.size <= _SHORT_ROW and operands.high.ndim == 0:
+        times = math.gcd(result.size // shift.size, _MOST_ROWS_JOINED)
         rows = result.reshape(-1, times * shift.size)
         shift = np.tile(shift.ravel(), times)
         scale = np.tile(scale.ravel(), times)
     rows -= shift
     rows /= scale
-    rows.clip(operands.low, operands.high, rows)
-    return result
+    rows.clip(operands.low, operands.high, out=rows)
+    return result  # `rows` is a view of it.
 
 
 # numpy takes a 0-d array twice as fast as a Python number. Never write to these cached arrays.

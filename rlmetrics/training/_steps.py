@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_array, as_floats
+from rlmetrics._base.arrays import Array, Shape, as_array, as_floats
 from rlmetrics._base.checks import describe
 from rlmetrics.training._info_masks import is_mask, without_masks
-from rlmetrics.training._infos import Info, Shape
+from rlmetrics.training._infos import Info
 from rlmetrics.trees import Path, children, leaves, name_of
 
 WHOLE_REWARD: Path = ()  # The path of a reward that is not a dict of terms.
@@ -71,7 +71,8 @@ def _check_env_indexes(envs: Array, num_envs: int) -> None:
     if len(outside):
         raise ValueError(f"envs must be from 0 to num_envs - 1 = {num_envs - 1}, got {outside[0]}.")
     ordered = np.sort(envs)
-    twice = ordered[..., 1:][ordered[..., 1:] == ordered[..., :-1]]
+    later = ordered[..., 1:]
+    twice = later[later == ordered[..., :-1]]
     if len(twice):
         raise ValueError(f"envs has env {twice[0]} twice in one step. Give each step its own rows.")
 
@@ -81,8 +82,10 @@ def read_flags(what: str, values: object, shape: Shape) -> Array:
     if type(values) is np.ndarray and values.dtype is _BOOL and values.shape == shape:
         return values
     array = _read_rows(what, values, shape)
-    flags = array.astype(np.bool_, copy=False)
-    if flags is not array and np.count_nonzero(flags != array):
+    if array.dtype is _BOOL:
+        return array
+    flags = array.astype(np.bool_)
+    if np.count_nonzero(flags != array):
         raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
     return flags
 
@@ -117,7 +120,10 @@ def _check_last_step_has_terms(terms: Info, ended: Array) -> None:
         for key, values in terms.items()
         if is_mask(key, terms)
     ]
-    if masks and (ended & ~np.any(masks, axis=0)).any():
+    if not masks:
+        return
+    has_terms = np.any(masks, axis=0)
+    if (ended & ~has_terms).any():
         raise ValueError(
             "reward has no terms for an env that has just ended. In same-step mode Gymnasium "
             "puts them under infos['final_info']: take them from there, or use next-step mode."

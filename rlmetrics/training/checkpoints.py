@@ -120,7 +120,7 @@ class Checkpoints:
     def _save(self, step: int, path: Path) -> list[Path]:
         """Return the checkpoints of later steps, in order."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        with _unless_open():
+        with _skipped_if_open():
             self._tidy()
         with self._scratch() as scratch:
             written = scratch / path.name
@@ -134,17 +134,17 @@ class Checkpoints:
 
     def _put_in_place(self, written: Path, path: Path) -> None:
         if path.exists() and (path.is_dir() or written.is_dir()):
-            self._replaced.mkdir(exist_ok=True)
-            files.move(path, self._replaced / path.name)
+            self._replaced_folder.mkdir(exist_ok=True)
+            files.move(path, self._replaced_folder / path.name)
         files.move(written, path)
-        with _unless_open():
+        with _skipped_if_open():
             self._clear_replaced()
 
     def _prune(self, oldest_first: list[Path]) -> None:
         if self._keep is None:
             return
         for path in oldest_first[: -self._keep]:
-            with _unless_open(), contextlib.suppress(FileNotFoundError):
+            with _skipped_if_open(), contextlib.suppress(FileNotFoundError):
                 self._remove(path)
 
     def rewind(self, step: SupportsInt) -> None:
@@ -192,7 +192,7 @@ class Checkpoints:
         (None, 'model-000000000200')
         """
         # In this order, a checkpoint gives way to the one that has replaced it.
-        found = self._find(self._replaced) + self._find(self._folder)
+        found = self._find(self._replaced_folder) + self._find(self._folder)
         paths = {checkpoint.step: checkpoint.path for checkpoint in found}
         if not paths:
             return None
@@ -200,8 +200,7 @@ class Checkpoints:
 
     def _find(self, folder: Path) -> list[_Checkpoint]:
         """The checkpoints in `folder`, in order of step."""
-        digits = f"([0-9]{{{_DIGITS},}})"
-        pattern = re.compile(f"{re.escape(self._name)}-{digits}{re.escape(self._suffix)}")
+        pattern = re.compile(f"{re.escape(self._name)}-([0-9]+){re.escape(self._suffix)}")
         try:
             paths = list(folder.iterdir())
         except FileNotFoundError:
@@ -209,12 +208,14 @@ class Checkpoints:
         found = []
         for path in paths:
             match = pattern.fullmatch(path.name)
-            if match and path.exists():  # A link may lead nowhere.
+            if match is None or len(match[1]) < _DIGITS:
+                continue
+            if path.exists():  # A link may lead nowhere.
                 found.append(_Checkpoint(int(match[1]), path))
         return sorted(found)
 
     @property
-    def _replaced(self) -> Path:
+    def _replaced_folder(self) -> Path:
         """A folder cannot be renamed over another, so the older one waits here for a moment."""
         return self._folder / f".{self._name}{self._suffix}.replaced"
 
@@ -244,12 +245,12 @@ class Checkpoints:
 
     def _clear_replaced(self) -> None:
         """Remove a checkpoint that was replaced, or put it back if its successor never came."""
-        for checkpoint in self._find(self._replaced):
+        for checkpoint in self._find(self._replaced_folder):
             successor = self._folder / checkpoint.path.name
             if not successor.exists():
                 files.move(checkpoint.path, successor)
-        if self._replaced.exists():
-            self._remove(self._replaced)
+        if self._replaced_folder.exists():
+            self._remove(self._replaced_folder)
 
     def _attributes_to_copy(self) -> dict[str, Any]:
         return vars(self) | {"_folder": str(self._folder), "_lock": None}
@@ -268,7 +269,7 @@ class Checkpoints:
         return envelope.deep_copy(self, self._attributes_to_copy(), memo)
 
 
-def _unless_open() -> contextlib.suppress:
+def _skipped_if_open() -> contextlib.suppress:
     """Skip clean-up that a later save will do. Windows cannot move a checkpoint that is open."""
     return contextlib.suppress(PermissionError)
 

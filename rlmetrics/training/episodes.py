@@ -11,12 +11,12 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Values, as_array
+from rlmetrics._base.arrays import Array, Shape, Values, as_array
 from rlmetrics._base.checks import as_list, describe, whole_number
 from rlmetrics._reduction.patterns import compile_pattern
 from rlmetrics.training._episode_records import Record, joined_record, records_by_env
 from rlmetrics.training._final_infos import FinalInfos, read_final_infos
-from rlmetrics.training._infos import Infos, Shape, check_infos, has_other_env_ids
+from rlmetrics.training._infos import Infos, check_infos, has_other_env_ids
 from rlmetrics.training._ongoing import Ends, Ongoing, advance, drop, start
 from rlmetrics.training._steps import Steps, read_envs, read_flags, read_steps
 from rlmetrics.trees import Tree

@@ -150,9 +150,9 @@ class Logger:
         self._feed.reduce("Logger.log", report, finish, self._state_box)
         return row
 
-    def _build_row(self, results: Tree, nans: dict[str, int], progress: Row) -> Row:
+    def _build_row(self, results: Tree, nans: dict[str, int], own_entries: Row) -> Row:
         row = plain_row(results)
-        for name, value in progress.items():
+        for name, value in own_entries.items():
             row.setdefault(name, value)
         for name, count in nans.items():
             row.setdefault(f"nans/{name}", count)
@@ -339,7 +339,11 @@ class Logger:
         return _State(progress, loaded), missing_sinks
 
     def _checked_lock(self) -> Lock:
-        """Return the lock, unless this thread is inside a call that its holder may wait for."""
+        """Return the lock, or raise if waiting for it could deadlock.
+
+        A signal handler may run while this thread is inside the `Metrics` or a sink. Another thread
+        that has this lock may be waiting for just that one.
+        """
         if not self._lock.is_held():
             self._feed.check_unheld()
             for sink in self._sinks:
@@ -393,13 +397,13 @@ class Logger:
             warn_of_lost_arrays(row, self._sinks, self._warned_arrays)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no waiting rows. Its two times travel as ages, for another clock."""
+        """A copy has no waiting rows. Its times travel as seconds ago, for another clock."""
         with self._checked_lock(), self._changing.unheld():
             progress = self._queue_newest().progress
             now = self._feed.clock()
             kept = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
-        ages = {"started": progress.elapsed(now), "since": progress.interval(now)}
-        return kept | {"_progress": progress._asdict() | ages}
+        seconds_ago = {"started": progress.elapsed(now), "since": progress.interval(now)}
+        return kept | {"_progress": progress._asdict() | seconds_ago}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._warned_arrays = set()  # A pickle of an earlier release lacks it.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Values, as_array, as_floats
+from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats
 from rlmetrics._base.assembly import own_part
 from rlmetrics._base.checks import describe, real_number
 from rlmetrics._stateful import envelope, forks
@@ -20,7 +20,6 @@ from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
 from rlmetrics.training import _running
 from rlmetrics.training._observations import (
-    Shape,
     like_observation,
     look_up,
     read_shapes,
@@ -220,7 +219,7 @@ class Normalizer:
     def _operands_for(self, path: Path) -> Operands:
         operands = self._operands.get(path)
         if operands is None:
-            operands = _operands(self._shared[path], self._new[path], self._eps, self._clip)
+            operands = _compute_operands(self._shared[path], self._new[path], self._eps, self._clip)
             if not self._center:
                 operands.shift = np.zeros(operands.shift.shape)
             self._operands[path] = operands
@@ -272,7 +271,7 @@ class Normalizer:
         (3, 0, 3)
         """
         new = self._new
-        if 0 < self._inherited < _count(new):
+        if self._inherited > 0 and _count(new) > self._inherited:  # Both inherited and its own.
             warnings.warn(_COPY_WARNING, stacklevel=2)
         self._set_moments(shared=_merge(self._shared, new), new=self._blank)
         self._inherited = 0
@@ -426,13 +425,16 @@ def _extended(moments: Moments, batch: Array, shape: Shape) -> Moments:
 
 
 def _infinity_as_nan(batch: Array) -> Array:
-    infinite = np.isinf(as_floats(batch) if batch.dtype.hasobject else batch)
+    if batch.dtype.hasobject:  # Integers beyond int64.
+        infinite = np.isinf(as_floats(batch))
+    else:
+        infinite = np.isinf(batch)
     if infinite.any():
         return np.where(infinite, np.nan, batch)
     return batch
 
 
-def _operands(shared: Moments, new: Moments, eps: float, clip: float) -> Operands:
+def _compute_operands(shared: Moments, new: Moments, eps: float, clip: float) -> Operands:
     mean_and_std = _running.mean_and_std(shared, new)
     if mean_and_std is not None:
         mean, std = mean_and_std
@@ -449,9 +451,10 @@ def _operands(shared: Moments, new: Moments, eps: float, clip: float) -> Operand
 
 
 def _merge(first: MomentsByPath, *others: MomentsByPath) -> MomentsByPath:
+    merged = first
     for other in others:
-        first = {path: moments.merge(other[path]) for path, moments in first.items()}
-    return first
+        merged = {path: moments.merge(other[path]) for path, moments in merged.items()}
+    return merged
 
 
 def _count(by_path: MomentsByPath) -> int:

@@ -264,12 +264,12 @@ def test_a_pickle_names_no_private_module(tmp_path):
 
 
 def test_a_pickle_with_a_torch_communicator_loads_where_there_is_no_group(tmp_path):
-    with mock.patch.object(rlm.TorchComm, "_find_seat", return_value=Seat(0, 2)):
+    with mock.patch.object(rlm.TorchComm, "_find_membership", return_value=Seat(0, 2)):
         comm = rlm.TorchComm()
     logger = rlm.Logger(rlm.Metrics(comm=comm), [rlm.JSONL(tmp_path / "a")])
     logger.write({}, 1)
     stored = pickle.dumps([logger, rlm.Checkpoints(tmp_path, touch, comm=comm)])
-    with mock.patch.object(rlm.TorchComm, "_find_seat", side_effect=ValueError("no group")):
+    with mock.patch.object(rlm.TorchComm, "_find_membership", side_effect=ValueError("no group")):
         pickled(copy.deepcopy(pickle.loads(stored)))
 
 
