@@ -19,7 +19,12 @@ import numpy as np
 
 import rlmetrics as rlm
 
-DIRECTIONS, BEST, EVALUATIONS, NOISE, STEP_SIZE, FEATURES = 10, 4, 10, 0.5, 0.1, 4
+DIRECTIONS = 10  # The random changes that an iteration tries.
+BEST = 4  # How many of them it learns from.
+EVALUATIONS = 10
+NOISE = 0.5
+STEP_SIZE = 0.1
+FEATURES = 4
 RULES = {"return": rlm.Stats(), "steps": rlm.Lifetime()}
 
 
@@ -30,7 +35,8 @@ def direction(iteration, index):
 def best_directions(scores, keep):
     """The indices of the `keep` highest scores. The earlier wins a tie, and NaN never counts."""
     order = np.argsort(-np.asarray(scores), kind="stable")
-    return order[~np.isnan(scores)[order]][:keep]
+    is_nan = np.isnan(scores)[order]
+    return order[~is_nan][:keep]
 
 
 def improvement(returns, iteration):
@@ -46,7 +52,8 @@ class Worker:
     """Plays one rank's share of each iteration."""
 
     def __init__(self, rank, size, comm=None):
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self.env = gym.make("CartPole-v1")
         self.metrics = rlm.Metrics(RULES, comm=comm)
         self.filter = rlm.Normalizer(FEATURES, comm=comm)
@@ -57,24 +64,30 @@ class Worker:
 
     def play(self, weights, seed):
         """One episode. The larger the weights, the less the actions are left to chance."""
-        (observation, _), chance = self.env.reset(seed=seed), np.random.default_rng([seed, 1])
-        total, seen, done = 0.0, [], False
+        observation, _ = self.env.reset(seed=seed)
+        chance = np.random.default_rng([seed, 1])
+        total = 0.0
+        seen = []
+        done = False
         while not done:
             seen.append(observation)
             action = int(weights @ self.filter(observation) > chance.logistic())
             observation, reward, terminated, truncated, _ = self.env.step(action)
-            total, done = total + reward, terminated or truncated
+            total += reward
+            done = terminated or truncated
         return total, seen
 
     def iterate(self, weights, iteration):
         for seed in self.share(EVALUATIONS):  # What evaluation sees never reaches the filter.
-            self.metrics.add({"eval": {"return": self.play(weights, seed)[0]}})
-        returns, seen = [], []
+            total, _ = self.play(weights, seed)
+            self.metrics.add({"eval": {"return": total}})
+        returns = []
+        seen = []
         for index in self.share(DIRECTIONS):
-            seed, noise = 1000 * (iteration + 1) + index, NOISE * direction(iteration, index)
-            (plus, seen_plus), (minus, seen_minus) = (
-                self.play(weights + n, seed) for n in (noise, -noise)
-            )
+            seed = 1000 * (iteration + 1) + index
+            noise = NOISE * direction(iteration, index)
+            plus, seen_plus = self.play(weights + noise, seed)
+            minus, seen_minus = self.play(weights - noise, seed)
             returns.append((plus, minus))
             seen += seen_plus + seen_minus
         # Updated after the episodes, so that the policy does not depend on who played which.
@@ -88,7 +101,9 @@ class Worker:
 
 
 def train(metrics, iterate, args):
-    weights, iteration, step = np.zeros(FEATURES), 0, 0
+    weights = np.zeros(FEATURES)
+    iteration = 0
+    step = 0
     sinks = [rlm.Console(total_steps=args.steps), rlm.CSV(args.folder / "progress.csv")]
     with rlm.Logger(metrics, sinks) as logger:
         while step < args.steps:
@@ -110,13 +125,14 @@ def train_on_ranks(comm, args):
 
 
 def train_on_actors(ray, args):
-    actors = [ray.remote(num_cpus=0)(Worker).remote(r, args.workers) for r in range(args.workers)]
-    metrics, shared_filter = rlm.Metrics(RULES), rlm.Normalizer(FEATURES)
+    remote_worker = ray.remote(num_cpus=0)(Worker)
+    actors = [remote_worker.remote(rank, args.workers) for rank in range(args.workers)]
+    metrics = rlm.Metrics(RULES)
+    shared_filter = rlm.Normalizer(FEATURES)
 
     def iterate(weights, iteration):
-        calls = [
-            a.iterate_as_actor.remote(weights, iteration, shared_filter.moments) for a in actors
-        ]
+        moments = shared_filter.moments
+        calls = [actor.iterate_as_actor.remote(weights, iteration, moments) for actor in actors]
         returns, drained_metrics, drained_filters = zip(*ray.get(calls))
         metrics.merge(*drained_metrics)
         shared_filter.merge(*drained_filters)
@@ -142,12 +158,9 @@ def main():
 
         train_on_ranks(MPI.COMM_WORLD, args)
     else:
+        comms = rlm.ThreadComm.group(args.workers)
         with ThreadPoolExecutor(args.workers) as pool:
-            list(
-                pool.map(
-                    lambda comm: train_on_ranks(comm, args), rlm.ThreadComm.group(args.workers)
-                )
-            )
+            list(pool.map(lambda comm: train_on_ranks(comm, args), comms))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import argparse
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import rlmetrics as rlm
 
-ENVS, HORIZON, EPOCHS, LONGEST = 64, 64, 8, 500
-GAMMA, LAMBDA, CLIP, RATE = 0.98, 0.9, 0.2, 4e-3
+ENVS = 64
+HORIZON = 64
+EPOCHS = 8
+TIME_LIMIT = 500
+GAMMA = 0.98
+LAMBDA = 0.9
+CLIP = 0.2
+LEARNING_RATE = 4e-3
 RULES = {"episode/*": rlm.Stats(), "train/interactions": rlm.Lifetime()}
 
 
@@ -45,6 +52,15 @@ class Training:
     interactions: jax.Array
 
 
+class Learner(NamedTuple):
+    """The networks, with Adam's moving averages of their gradients and its count of updates."""
+
+    params: dict
+    mean: dict
+    square: dict
+    updates: jax.Array
+
+
 def reset(key):
     key, start = jax.random.split(key)
     physics = jax.random.uniform(start, (4,), minval=-0.05, maxval=0.05)
@@ -54,7 +70,8 @@ def reset(key):
 def push(physics, action):
     """Move the cart and the pole on by 20 ms, with the constants of Gymnasium's CartPole."""
     _, speed, angle, spin = physics
-    sin, cos = jnp.sin(angle), jnp.cos(angle)
+    sin = jnp.sin(angle)
+    cos = jnp.cos(angle)
     thrust = (20.0 * action - 10.0 + 0.05 * spin**2 * sin) / 1.1
     turn = (9.8 * sin - cos * thrust) / (0.5 * (4 / 3 - 0.1 * cos**2 / 1.1))
     return physics + 0.02 * jnp.array([speed, thrust - 0.05 * turn * cos / 1.1, spin, turn])
@@ -71,7 +88,8 @@ def new_network(key, outputs):
 def forward(network, x):
     for weights, bias in network[:-1]:
         x = jnp.tanh(x @ weights + bias)
-    return x @ network[-1][0] + network[-1][1]
+    weights, bias = network[-1]
+    return x @ weights + bias
 
 
 def value_of(params, physics):
@@ -82,20 +100,22 @@ def step(params, env):
     """Take one step of one env, which starts again if its episode ends."""
     key, choice = jax.random.split(env.key)
     log_probs = jax.nn.log_softmax(forward(params["policy"], env.physics))
-    action, reward = jax.random.categorical(choice, log_probs), jnp.ones(())
+    action = jax.random.categorical(choice, log_probs)
+    reward = jnp.ones(())
     after = Env(push(env.physics, action), env.score + reward, env.length + 1, key)
     fell = (abs(after.physics[0]) > 2.4) | (abs(after.physics[2]) > jnp.radians(12))
-    done = fell | (after.length == LONGEST)
+    done = fell | (after.length == TIME_LIMIT)
     transition = {
         "physics": env.physics,
         "action": action,
         "log_prob": log_probs[action],
         "reward": reward,
-        "next_value": ~fell * value_of(params, after.physics),
+        "next_value": jnp.where(fell, 0.0, value_of(params, after.physics)),
         "done": done,
         "score": after.score,
     }
-    return jax.tree.map(functools.partial(jnp.where, done), reset(key), after), transition
+    next_env = jax.tree.map(lambda new, old: jnp.where(done, new, old), reset(key), after)
+    return next_env, transition
 
 
 def advantages_of(rollout, values):
@@ -105,7 +125,8 @@ def advantages_of(rollout, values):
         return advantage, advantage
 
     errors = rollout["reward"] + GAMMA * rollout["next_value"] - values
-    return jax.lax.scan(back, jnp.zeros(ENVS), (errors, rollout["done"]), reverse=True)[1]
+    _, advantages = jax.lax.scan(back, jnp.zeros(ENVS), (errors, rollout["done"]), reverse=True)
+    return advantages
 
 
 def loss(params, rollout, advantages, targets):
@@ -119,43 +140,49 @@ def loss(params, rollout, advantages, targets):
 
 
 def adam(learner, grads):
-    params, mean, square, count = learner
+    params, mean, square, updates = learner
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
     square = jax.tree.map(lambda s, g: 0.999 * s + 0.001 * g**2, square, grads)
-    rate = RATE * jnp.sqrt(1 - 0.999 ** (count + 1)) / (1 - 0.9 ** (count + 1))
+    rate = LEARNING_RATE * jnp.sqrt(1 - 0.999 ** (updates + 1)) / (1 - 0.9 ** (updates + 1))
     params = jax.tree.map(lambda p, m, s: p - rate * m / (s**0.5 + 1e-6), params, mean, square)
-    return params, mean, square, count + 1
+    return Learner(params, mean, square, updates + 1)
 
 
 def begin():
-    policy, value, envs = jax.random.split(jax.random.PRNGKey(0), 3)
-    params = {"policy": new_network(policy, 2), "value": new_network(value, 1)}
+    policy_key, value_key, envs_key = jax.random.split(jax.random.PRNGKey(0), 3)
+    params = {"policy": new_network(policy_key, 2), "value": new_network(value_key, 1)}
     zeros = jax.tree.map(jnp.zeros_like, params)
-    return (params, zeros, zeros, jnp.zeros((), int)), jax.vmap(reset)(jax.random.split(envs, ENVS))
+    learner = Learner(params, mean=zeros, square=zeros, updates=jnp.zeros((), int))
+    envs = jax.vmap(reset)(jax.random.split(envs_key, ENVS))
+    return learner, envs
 
 
 def iterate(learner, envs):
     """Return the new learner and envs, the rollout as arrays of (HORIZON, ENVS), and statistics."""
-    params = learner[0]
+    params = learner.params
     step_all = jax.vmap(functools.partial(step, params))
     envs, rollout = jax.lax.scan(lambda envs, _: step_all(envs), envs, length=HORIZON)
     values = value_of(params, rollout["physics"])
     advantages = advantages_of(rollout, values)
-    batch = rollout, (advantages - advantages.mean()) / advantages.std(), advantages + values
+    targets = advantages + values
+    advantages = (advantages - advantages.mean()) / advantages.std()
+    gradient = jax.grad(loss, has_aux=True)
 
     def epoch(learner, _):
-        grads, statistics = jax.grad(loss, has_aux=True)(learner[0], *batch)
+        grads, statistics = gradient(learner.params, rollout, advantages, targets)
         return adam(learner, grads), statistics
 
     learner, statistics = jax.lax.scan(epoch, learner, length=EPOCHS)
-    return learner, envs, rollout, Training(*map(jnp.mean, statistics), jnp.array(values.size))
+    policy_loss, value_loss, entropy = map(jnp.mean, statistics)
+    training = Training(policy_loss, value_loss, entropy, interactions=jnp.array(values.size))
+    return learner, envs, rollout, training
 
 
 def train(args):
     mesh = Mesh(np.array(jax.devices()), "envs")
-    replicated, by_env, by_column = (
-        NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], ["envs"], [None, "envs"])
-    )
+    replicated = NamedSharding(mesh, PartitionSpec())
+    by_env = NamedSharding(mesh, PartitionSpec("envs"))
+    by_column = NamedSharding(mesh, PartitionSpec(None, "envs"))
     learner, envs = jax.jit(begin, out_shardings=(replicated, by_env))()
     shardings = replicated, by_env, by_column, replicated
     advance = jax.jit(iterate, donate_argnums=(0, 1), out_shardings=shardings)

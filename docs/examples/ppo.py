@@ -10,6 +10,7 @@ import argparse
 import os
 import signal
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -19,21 +20,41 @@ from torch import nn
 
 import rlmetrics as rlm
 
-ENVS, HORIZON, EPOCHS, MINIBATCH, GAMMA, LAMBDA, CLIP = 8, 128, 6, 256, 0.98, 0.9, 0.2
+ENVS = 8
+HORIZON = 128
+EPOCHS = 6
+MINIBATCH = 256
+GAMMA = 0.98
+LAMBDA = 0.9
+CLIP = 0.2
 KEEP = {"last": 1, "all": None, "none": 0}
 RULES = {"recent/*": rlm.Window(100), "new/*": rlm.Stats(ddof=1), "interactions": rlm.Lifetime()}
 signals = []  # Those that this rank has received.
 
 
+class Transition(NamedTuple):
+    """One step of all envs as arrays of (ENVS, ...), or a rollout as tensors of (HORIZON, ...)."""
+
+    observation: np.ndarray
+    action: np.ndarray
+    log_prob: np.ndarray
+    following: np.ndarray  # Where an episode ends, its last observation.
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+def new_network(outputs):
+    return nn.Sequential(
+        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+    )
+
+
 class Agent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.policy, self.value = (
-            nn.Sequential(
-                nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, n)
-            )
-            for n in (2, 1)
-        )
+        self.policy = new_network(outputs=2)
+        self.value = new_network(outputs=1)
 
     def forward(self, observations):
         actions = torch.distributions.Categorical(logits=self.policy(observations))
@@ -41,25 +62,33 @@ class Agent(nn.Module):
 
 
 @torch.no_grad()
-def advantages_of(agent, observations, following, rewards, terminated, truncated):
-    values = agent(observations)[1]
-    errors = rewards.float() + GAMMA * ~terminated * agent(following)[1] - values
-    advantages, carried = torch.zeros_like(errors), 0.0
+def advantages_of(agent, rollout):
+    _, values = agent(rollout.observation)
+    _, next_values = agent(rollout.following)
+    next_values[rollout.terminated] = 0
+    errors = rollout.reward.float() + GAMMA * next_values - values
+    ended = rollout.terminated | rollout.truncated
+    advantages = torch.zeros_like(errors)
+    carried = 0.0
     for t in reversed(range(HORIZON)):
-        carried = errors[t] + GAMMA * LAMBDA * ~(terminated[t] | truncated[t]) * carried
+        carried = errors[t] + GAMMA * LAMBDA * torch.where(ended[t], 0.0, carried)
         advantages[t] = carried
     return advantages.flatten(), (advantages + values).flatten()
 
 
-def learn(model, optimizer, observations, actions, old_log_probs, advantages, targets):
+def learn(model, optimizer, rollout, advantages, targets):
     """Yield the statistics of each minibatch."""
+    observations = rollout.observation.flatten(0, 1)
+    actions = rollout.action.flatten()
+    old_log_probs = rollout.log_prob.flatten()
     for _ in range(EPOCHS):
         for batch in torch.randperm(len(actions)).split(MINIBATCH):
             choices, values = model(observations[batch])
             ratio = (choices.log_prob(actions[batch]) - old_log_probs[batch]).exp()
-            gains = ratio * advantages[batch], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[batch]
+            gain = ratio * advantages[batch]
+            clipped_gain = ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[batch]
             losses = {
-                "policy": -torch.min(*gains).mean(),
+                "policy": -torch.min(gain, clipped_gain).mean(),
                 "value": (values - targets[batch]).square().mean(),
             }
             optimizer.zero_grad()
@@ -77,13 +106,20 @@ def act(agent, envs, observation):
     following = after.copy()
     for env in np.flatnonzero(terminated | truncated):
         following[env] = infos["final_obs"][env]
-    chosen = action, choices.log_prob(action)
-    return after, (*chosen, observation, following, reward, terminated, truncated)
+    log_prob = choices.log_prob(action).numpy()
+    return after, Transition(
+        observation, action.numpy(), log_prob, following, reward, terminated, truncated
+    )
+
+
+def stack(transitions):
+    return Transition(*(torch.from_numpy(np.stack(field)) for field in zip(*transitions)))
 
 
 def train(args):
     torch.manual_seed(0)
-    agent, step = Agent(), 0
+    agent = Agent()
+    step = 0
     optimizer = torch.optim.Adam(agent.parameters(), 2e-3)
     envs = gym.make_vec("CartPole-v1", ENVS, "sync", {"autoreset_mode": "SameStep"})
 
@@ -110,19 +146,18 @@ def train(args):
     observation, _ = envs.reset(seed=seed)
     with logger:
         while step < args.steps:
-            rollout = []
+            transitions = []
             for _ in range(HORIZON):
-                observation, transition = act(agent, envs, observation)
-                rollout.append(transition)
+                observation, last = act(agent, envs, observation)
+                transitions.append(last)
                 step += ENVS * comm.size
-                for ended in episodes.step(*transition[-3:]).values():
+                for ended in episodes.step(last.reward, last.terminated, last.truncated).values():
                     metrics.add({"recent": ended, "new": {"return": ended["return"]}}, step=step)
 
-            actions, log_probs, *outcomes = (torch.from_numpy(np.stack(x)) for x in zip(*rollout))
-            advantages, targets = advantages_of(agent, *outcomes)
+            rollout = stack(transitions)
+            advantages, targets = advantages_of(agent, rollout)
             advantages = torch.from_numpy(rlm.standardize(advantages, comm)).float()
-            samples = (x.flatten(0, 1) for x in (outcomes[0], actions, log_probs))
-            for statistics in learn(model, optimizer, *samples, advantages, targets):
+            for statistics in learn(model, optimizer, rollout, advantages, targets):
                 metrics.add({"train": statistics})
             metrics.add({"interactions": ENVS * HORIZON})
             logger.log(step)

@@ -19,13 +19,8 @@ class Shaped(gym.Wrapper):
         position, _, angle, _ = observation.tolist()
         terms = {"alive": 1.0, "cost": {"tilt": -5 * abs(angle), "drift": -abs(position)}}
         info = {"terms": terms, "position": position, "fell": terminated, "debug": {"angle": angle}}
-        return (
-            observation,
-            terms["alive"] + sum(terms["cost"].values()),
-            terminated,
-            truncated,
-            info,
-        )
+        reward = terms["alive"] + sum(terms["cost"].values())
+        return observation, reward, terminated, truncated, info
 
 
 def callback(step):
@@ -42,12 +37,11 @@ def main():
     envs.action_space.seed(0)
 
     episodes = rlm.Episodes(ENVS, autoreset="next_step", ignore=["terms", "debug"])
-    episode_log, info_log = (
-        rlm.CSV(args.folder / "episodes.csv"),
-        rlm.JSONL(args.folder / "info.jsonl"),
-    )
+    episode_log = rlm.CSV(args.folder / "episodes.csv")
+    info_log = rlm.JSONL(args.folder / "info.jsonl")
     metrics = rlm.Metrics({"episode/**": rlm.Stats(ddof=1)})
-    should_log, should_call = rlm.Every(2000), rlm.Every(2500)
+    should_log = rlm.Every(2000)
+    should_call = rlm.Every(2500)
 
     with rlm.Logger(metrics, [rlm.Console(total_steps=args.steps)]) as logger:
         for step in range(ENVS, args.steps + ENVS, ENVS):
@@ -55,7 +49,8 @@ def main():
             # A step on which every env only resets has no terms.
             terms = infos.get("terms", {})
             for env, episode in episodes.step(terms, terminated, truncated, infos).items():
-                info_log({"env": env, **episode.pop("info")}, step)
+                info = episode.pop("info")
+                info_log({"env": env, **info}, step)
                 episode_log({"env": env, **episode}, step)
                 metrics.add({"episode": {"return": episode["return"], **episode["terms"]}})
             if should_log(step) or step >= args.steps:

@@ -22,15 +22,20 @@ RULES = {"return": rlm.Stats(ddof=1), "length": rlm.Quantiles(0.5, 0.9), "steps"
 def work(comm, episodes):
     metrics = rlm.Metrics(RULES, comm=comm)
     env = gym.make("CartPole-v1")
-    # Rank r plays the seeds from (r / size)² to ((r + 1) / size)² of the way: 1, 3, 5, 7 parts.
-    first, last = (episodes * rank**2 // comm.size**2 for rank in (comm.rank, comm.rank + 1))
+    # Four ranks get 1, 3, 5 and 7 sixteenths of the episodes.
+    first = episodes * comm.rank**2 // comm.size**2
+    last = episodes * (comm.rank + 1) ** 2 // comm.size**2
     for seed in range(first, last):
         env.reset(seed=seed)
         env.action_space.seed(seed)
-        total, length, done = 0.0, 0, False
+        total = 0.0
+        length = 0
+        done = False
         while not done:
             observation, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-            total, length, done = total + reward, length + 1, terminated or truncated
+            total += reward
+            length += 1
+            done = terminated or truncated
             tilt = abs(math.degrees(observation[2]))
             metrics.add({"steps": 1, "pole": {"tilt": tilt, "max_tilt": tilt}})
         metrics.add({"episode": {"return": total, "length": length}})
@@ -51,10 +56,9 @@ def main():
 
         work(MPI.COMM_WORLD, args.episodes)
     else:
+        comms = rlm.ThreadComm.group(args.workers)
         with ThreadPoolExecutor(args.workers) as pool:
-            list(
-                pool.map(lambda comm: work(comm, args.episodes), rlm.ThreadComm.group(args.workers))
-            )
+            list(pool.map(lambda comm: work(comm, args.episodes), comms))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ RULES = {
 # The agent's state, which its RPC threads share.
 metrics = rlm.Metrics(RULES)
 policy = torch.nn.Sequential(torch.nn.Linear(4, 256), torch.nn.ReLU(), torch.nn.Linear(256, 2))
-waiting, waiting_lock = [], threading.Lock()
+waiting = []
+waiting_lock = threading.Lock()
 
 
 @metrics.timer("policy_seconds")
@@ -31,9 +32,8 @@ def choose(observations):
     # A count over the whole run's time. A mean of each call's rate would favour the quick calls.
     count = len(observations)
     metrics.add({"actions": count, "actions_per_second": count, "batch_size": count})
-    return (
-        torch.distributions.Categorical(logits=policy(torch.stack(observations))).sample().tolist()
-    )
+    logits = policy(torch.stack(observations))
+    return torch.distributions.Categorical(logits=logits).sample().tolist()
 
 
 def act_alone(observation):
@@ -78,7 +78,7 @@ def run(act, steps):
 def serve(rank, port, steps):
     torch.set_num_threads(1)
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}")
-    name = f"observer{rank - 1}" if rank else "agent"
+    name = "agent" if rank == 0 else f"observer{rank - 1}"
     rpc.init_rpc(name, rank=rank, world_size=1 + OBSERVERS, rpc_backend_options=options)
     if rank == 0:
         run(act_alone, 20)  # Warms up.

@@ -5,7 +5,11 @@ import torch
 
 import rlmetrics as rlm
 
-STATES, TOWERS, MINIBATCHES, MINIBATCH, GAMMA = 8, 3, 5, 32, 0.9
+STATES = 8
+TOWERS = 3
+MINIBATCHES = 5
+MINIBATCH = 32
+GAMMA = 0.9
 
 
 def run_tower(values, state, following, reward, weight):
@@ -24,17 +28,21 @@ def main():
     priority = torch.ones(len(state))
     values = torch.zeros(STATES, requires_grad=True)
     optimizer = torch.optim.SGD([values], lr=2.0)
-    console, should_print = rlm.Console(), rlm.Every(20, first=True)
+    console = rlm.Console()
+    should_print = rlm.Every(20, first=True)
 
     for iteration in range(1, 61):
         builder = rlm.LearnerInfoBuilder(num_devices=TOWERS)
         sampled = torch.multinomial(priority, MINIBATCHES * MINIBATCH, replacement=True)
         for batch in sampled.split(MINIBATCH):
             optimizer.zero_grad()
-            results, weight = {}, priority[batch].min() / priority
+            results = {}
+            weight = priority[batch].min() / priority
             for tower, part in enumerate(batch.split(rlm.split_evenly(MINIBATCH, TOWERS))):
-                samples = state[part], following[part], reward[part], weight[part]
-                loss, results[f"tower_{tower}"] = run_tower(values, *samples)
+                loss, result = run_tower(
+                    values, state[part], following[part], reward[part], weight[part]
+                )
+                results[f"tower_{tower}"] = result
                 loss.backward()
             optimizer.step()
             builder.add_learn_on_batch_results(results)
