@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import metric_trees, run_ranks, shards
-from tests.support import INF, NAN, Clock, Seat, assert_same, pickled, shared_error
+from tests.support import INF, NAN, Clock, CutOffComm, assert_same, pickled, shared_error
 
 
 def over_ranks(calls_by_rank, rules=None):
@@ -277,7 +277,7 @@ def test_a_bad_merge_changes_nothing():
 
 
 def test_values_stay_in_order_when_the_communicator_fails():
-    class Flaky(Seat):
+    class Flaky(CutOffComm):
         def allgather(self, obj):
             # Another thread adds while this one waits, so it must not be locked out.
             tree = {"td": [2], "last": 2, "n": 2, "shape": {"changed": 1}}

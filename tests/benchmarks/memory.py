@@ -8,7 +8,7 @@ import tracemalloc
 
 import rlmetrics as rlm
 from tests.benchmarks.harness import print_header, print_row
-from tests.engines.scenario import RULES
+from tests.support.scenario import RULES
 
 KEYS = [f"k{index}" for index in range(30)]
 

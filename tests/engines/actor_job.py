@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.engines import scenario
-from tests.support import Clock, assert_same
+from tests.support import Clock, assert_same, scenario
 
 SIZE = 3
 

@@ -12,8 +12,7 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import check_communicator
-from tests.engines import scenario
-from tests.support import Clock, Counting, assert_same, through_json
+from tests.support import Clock, Counting, assert_same, scenario, through_json
 
 
 def check(comm):

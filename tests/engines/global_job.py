@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import NAN, Counting, Seat, assert_same
+from tests.support import NAN, Counting, CutOffComm, assert_same
 
 TABLE = np.arange(24, dtype=np.float32).reshape(4, 6)
 TABLE[1, 2] = NAN
@@ -174,7 +174,10 @@ def on_torch():
     assert logged(Counting(parallel), [(three, None)], rlm.Sum())[0] == {"x": 3}
     batch = spread(grid, [Shard(0), Replicate()], np.arange(8))
     assert logged(parallel, [(batch, None)], rlm.Sum())[0] == {"x": 28}
-    for other, words in [(rlm.TorchComm(grid.get_group(1)), "none of them"), (Seat(0, 2), "tell")]:
+    for other, words in [
+        (rlm.TorchComm(grid.get_group(1)), "none of them"),
+        (CutOffComm(0, 2), "tell"),
+    ]:
         with pytest.raises(ValueError, match=words):
             rlm.Metrics(comm=other).add({"x": batch})
     with pytest.raises(TypeError, match=r"'x' is a DTensor with the placement .*full_tensor"):

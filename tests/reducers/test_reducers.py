@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics.reducers.base import merge_all
 from rlmetrics.testing import check_reducer, run_ranks, shards
-from tests.engines.scenario import RULES
 from tests.support import INF, NAN, Clock, assert_same, through_json
+from tests.support.scenario import RULES
 
 every_reducer = pytest.mark.parametrize("reducer", RULES.values(), ids=repr)
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.engines.scenario import RULES
 from tests.stored_subclasses import Count
 from tests.support import NAN, Clock, Counting, assert_same, shared_error, through_json
+from tests.support.scenario import RULES
 
 VIEWS = {"new": rlm.Stats(), "recent": rlm.Window(2), "best": rlm.Lifetime(rlm.Max())}
 ALL = {**RULES, "own": Count(0)}

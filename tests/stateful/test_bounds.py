@@ -9,8 +9,8 @@ import rlmetrics as rlm
 from rlmetrics._reduction import ledger
 from rlmetrics._stateful import backlog
 from tests.benchmarks.memory import changing_keys, measure, same_key
-from tests.engines.scenario import RULES
 from tests.support import IN_CI, Clock
+from tests.support.scenario import RULES
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,8 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.engines import scenario
 from tests.stored_subclasses import Count
-from tests.support import NAN, Clock, assert_same, need, needs_fork
+from tests.support import NAN, Clock, assert_same, need, needs_fork, scenario
 
 each_way = pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics._stateful import backlog
 from rlmetrics.testing import run_ranks
-from tests.engines.scenario import RULES
 from tests.stored_subclasses import Count
 from tests.support import IN_CI, NAN, Clock, assert_same, need, shared_error
 from tests.support.devices import cuda, jax_cpu, lazy
 from tests.support.interrupts import interrupt_at
+from tests.support.scenario import RULES
 
 
 @pytest.fixture(scope="module", params=[lazy, cuda, jax_cpu], ids=["lazy", "cuda", "jax"])

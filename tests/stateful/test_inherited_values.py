@@ -2,18 +2,13 @@
 
 import copy
 import multiprocessing
-import pickle
 
 import pytest
 
 import rlmetrics as rlm
-from tests.support import needs_fork
+from tests.support import needs_fork, pickled
 
 pytestmark = pytest.mark.filterwarnings("error:This Metrics is a copy")
-
-
-def pickled(metrics):
-    return pickle.loads(pickle.dumps(metrics))
 
 
 copies = pytest.mark.parametrize("duplicate", [pickled, copy.copy, copy.deepcopy])

@@ -9,8 +9,16 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.engines import scenario
-from tests.support import ROOT, Clock, Seat, assert_same, need, shared_error, through_json
+from tests.support import (
+    ROOT,
+    Clock,
+    CutOffComm,
+    assert_same,
+    need,
+    scenario,
+    shared_error,
+    through_json,
+)
 
 RULES = {"steps": rlm.Lifetime(), "return": rlm.Window(4), "rate": rlm.Rate()}
 FORMAT_1 = json.loads((ROOT / "tests/fixtures/state_format_1.json").read_text())
@@ -56,12 +64,12 @@ def test_a_run_saved_on_two_ranks_resumes_on_any_number(size):
     assert run_ranks(after, size) == [wanted] * size
 
 
-@pytest.mark.parametrize(("seat", "steps"), [(Seat(1, 2), 10), (Seat(0, 1), 15)])
+@pytest.mark.parametrize(("seat", "steps"), [(CutOffComm(1, 2), 10), (CutOffComm(0, 1), 15)])
 def test_unshared_values_return_on_their_rank_alone_and_a_loss_warns(seat, steps):
     earlier = rlm.Metrics(RULES)
     earlier.add({"steps": 10})
     earlier.reduce()
-    saver = rlm.Metrics(RULES, comm=Seat(0, 2))
+    saver = rlm.Metrics(RULES, comm=CutOffComm(0, 2))
     saver.load_state_dict(earlier.state_dict())
     saver.add({"steps": 5})
     loader = rlm.Metrics(RULES, comm=seat)

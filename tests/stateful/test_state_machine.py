@@ -12,8 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.engines import scenario
-from tests.support import NAN, Seat, assert_same, through_json
+from tests.support import NAN, CutOffComm, assert_same, scenario, through_json
 
 SIZE = 3
 VIEWS = ("stats", "window", "concat", "lifetime", "last")
@@ -114,7 +113,7 @@ class Ranks(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.clock, self.model, self.since = SharedClock(), Model(), SharedClock.now
-        self.seats = [Seat(rank, SIZE) for rank in range(SIZE)]
+        self.seats = [CutOffComm(rank, SIZE) for rank in range(SIZE)]
         self.metrics = [self.build(seat) for seat in self.seats]
 
     def build(self, comm=None):

@@ -69,7 +69,7 @@ class Counting:
         return self.comm.allgather(obj)
 
 
-class Seat:
+class CutOffComm:
     """A rank and a size, for calls that do not communicate."""
 
     def __init__(self, rank, size):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import Seat
+from tests.support import CutOffComm
 
 
 def write(path):
@@ -45,9 +45,9 @@ def test_later_steps_and_other_peoples_files_are_left_alone(tmp_path):
 
 
 def test_only_rank_0_writes(tmp_path):
-    checkpoints = rlm.Checkpoints(tmp_path, write, comm=Seat(1, 2))
+    checkpoints = rlm.Checkpoints(tmp_path, write, comm=CutOffComm(1, 2))
     assert (checkpoints.save(1), os.listdir(tmp_path)) == (None, [])
-    assert rlm.Checkpoints(tmp_path, write, comm=Seat(0, 2)).save(1) == checkpoints.latest()
+    assert rlm.Checkpoints(tmp_path, write, comm=CutOffComm(0, 2)).save(1) == checkpoints.latest()
 
 
 def test_a_writer_that_adds_an_extension_needs_the_suffix(tmp_path):
@@ -105,7 +105,7 @@ def test_going_back_warns_once_and_rewind_ends_the_abandoned_run(tmp_path, write
     with pytest.warns(UserWarning, match=r"model-0+6.*rewind\(3\)"):
         checkpoints.save(3)
     checkpoints.save(3)
-    rlm.Checkpoints(tmp_path, writer, comm=Seat(1, 2)).rewind(2)
+    rlm.Checkpoints(tmp_path, writer, comm=CutOffComm(1, 2)).rewind(2)
     assert checkpoints.latest().name == "model-000000000006"
     for _ in range(2):
         checkpoints.rewind(2)

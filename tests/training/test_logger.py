@@ -11,7 +11,7 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.support import NAN, Clock, Seat, assert_same, shared_error, through_json
+from tests.support import NAN, Clock, CutOffComm, assert_same, shared_error, through_json
 from tests.support.logs import DISK_FULL, Recorder, read_jsonl
 
 
@@ -156,7 +156,7 @@ def test_a_forgotten_communicator_warns(monkeypatch, variable):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         rlm.Logger(rlm.Metrics(comm=rlm.LocalComm()), [])
-        rlm.Logger(rlm.Metrics(comm=Seat(0, 4)), [])
+        rlm.Logger(rlm.Metrics(comm=CutOffComm(0, 4)), [])
 
 
 @pytest.mark.parametrize("sinks", [rlm.Console(), ["log.csv"], [rlm.Console]])
@@ -319,7 +319,7 @@ def test_numbers_that_cannot_be_read_are_still_refused():
 def test_rewind_acts_at_once_on_rank_0_and_does_not_communicate():
     sinks = [Recorder(), Recorder()]
     for rank, sink in enumerate(sinks):
-        logger = rlm.Logger(rlm.Metrics(comm=Seat(rank, 2)), [sink, lambda row, step: None])
+        logger = rlm.Logger(rlm.Metrics(comm=CutOffComm(rank, 2)), [sink, lambda row, step: None])
         logger.write({}, 9)
         logger.rewind(5.0)
     assert [sink.events for sink in sinks] == [[9, "rewind 5"], []]

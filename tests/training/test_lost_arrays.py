@@ -9,7 +9,7 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.support import Seat, pickled
+from tests.support import CutOffComm, pickled
 from tests.support.logs import read_csv
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -116,4 +116,4 @@ def test_only_the_sinks_of_rank_0_count(path):
         return rlm.Logger(metrics, [kind(path)]).log(1)["q"].tolist()
 
     assert run_ranks(rank, 2) == [[0, 1], [0, 1]]
-    rlm.Logger(rlm.Metrics(comm=Seat(1, 2)), [rlm.CSV(path)]).write({"q": [1, 2]}, 1)
+    rlm.Logger(rlm.Metrics(comm=CutOffComm(1, 2)), [rlm.CSV(path)]).write({"q": [1, 2]}, 1)

@@ -14,7 +14,7 @@ from rlmetrics.testing import run_ranks, shards
 from tests.support import (
     INF,
     NAN,
-    Seat,
+    CutOffComm,
     assert_same,
     needs_fork,
     pickled,
@@ -244,7 +244,7 @@ def test_state():
     saver.sync()
     saver.update([5, NAN])
     state = through_json(saver.state_dict())
-    same, other = rlm.Normalizer(2), rlm.Normalizer(2, comm=Seat(1, 2))
+    same, other = rlm.Normalizer(2), rlm.Normalizer(2, comm=CutOffComm(1, 2))
     same.load_state_dict(state)
     with pytest.warns(UserWarning, match="right after sync"):
         other.load_state_dict(state)

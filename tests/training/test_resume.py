@@ -20,7 +20,17 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics._stateful import envelope
 from rlmetrics.testing import run_ranks
-from tests.support import IN_CI, NAN, ROOT, Clock, Seat, need, needs_fork, pickled, through_json
+from tests.support import (
+    IN_CI,
+    NAN,
+    ROOT,
+    Clock,
+    CutOffComm,
+    need,
+    needs_fork,
+    pickled,
+    through_json,
+)
 from tests.support.logs import DISK_FULL, Recorder, read_jsonl
 
 
@@ -95,7 +105,7 @@ def test_other_ranks_leave_the_held_rows_to_rank_0(tmp_path):
     first = logger_of(rlm.JSONL(tmp_path / "a"))
     with no_room():
         first.write({}, 1)
-    with rlm.Logger(rlm.Metrics(comm=Seat(1, 2)), [rlm.JSONL(tmp_path / "a")]) as second:
+    with rlm.Logger(rlm.Metrics(comm=CutOffComm(1, 2)), [rlm.JSONL(tmp_path / "a")]) as second:
         second.load_state_dict(first.state_dict())
     assert os.listdir(tmp_path) == []
 
@@ -264,7 +274,7 @@ def test_a_pickle_names_no_private_module(tmp_path):
 
 
 def test_a_pickle_with_a_torch_communicator_loads_where_there_is_no_group(tmp_path):
-    with mock.patch.object(rlm.TorchComm, "_find_membership", return_value=Seat(0, 2)):
+    with mock.patch.object(rlm.TorchComm, "_find_membership", return_value=CutOffComm(0, 2)):
         comm = rlm.TorchComm()
     logger = rlm.Logger(rlm.Metrics(comm=comm), [rlm.JSONL(tmp_path / "a")])
     logger.write({}, 1)
