@@ -69,6 +69,7 @@ def _is_plain_tensor(value: Any) -> bool:
 
 def _tensor_rows(tensor: Any) -> list[Any]:
     """Each row is a leaf of autograd, as it would be had it travelled alone."""
+    # To autograd a row is a view of the whole tensor, until it is itself detached.
     return [row.detach().requires_grad_(tensor.requires_grad) for row in tensor.detach()]
 
 

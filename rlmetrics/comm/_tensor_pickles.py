@@ -34,7 +34,11 @@ class _TensorPickler(pickle.Pickler):
 
 
 def _has_dense_storage(tensor: Any) -> bool:
-    """The others have no values, or pickle them as inner tensors, which come by here in turn."""
+    """Tell whether a tensor keeps its own elements in one storage.
+
+    A meta tensor has none. A sparse, nested or wrapper tensor is pickled by torch as its inner
+    tensors, each of which then comes to `reducer_override`.
+    """
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return tensor.layout is torch.strided and not (is_wrapper or tensor.is_nested or tensor.is_meta)
 
@@ -45,8 +49,9 @@ def _reduce_with_class_and_attributes(tensor: Any) -> Any:
     rebuild, arguments, *rest = reduced
     if rebuild is not torch._tensor._rebuild_from_type_v2:
         return reduced  # Such as a Parameter, which pickles an inner tensor.
-    _rebuild_values, kind, _its_arguments, attributes = arguments
-    return rebuild, (_from_elements, kind, _elements_of(tensor), attributes), *rest
+    _rebuild_values, subclass, _its_arguments, attributes = arguments
+    compact_arguments = (_from_elements, subclass, _elements_of(tensor), attributes)
+    return (rebuild, compact_arguments, *rest)
 
 
 def _elements_of(tensor: Any) -> tuple[bytes, tuple[int, ...], Any, str, bool]:

@@ -34,13 +34,13 @@ def exchange(comm: Communicator | None, call: str, prepare: Callable[[], T]) -> 
     if type(comm) is LocalComm:
         return [prepare()]
     own_error = None
-    body: bytes | Exception
+    own_body: bytes | Exception
     try:
-        body = _dumps(prepare())
+        own_body = _dumps(prepare())
     except Exception as error:
         own_error = error
-        body = in_context(f"{call} failed on rank {comm.rank}", error)
-    messages = comm.allgather((call, body))
+        own_body = in_context(f"{call} failed on rank {comm.rank}", error)
+    messages = comm.allgather((call, own_body))
     if len(messages) != comm.size:
         raise ValueError(f"comm.allgather gave {len(messages)} items for {comm.size} ranks.")
     _check_same_call(messages)

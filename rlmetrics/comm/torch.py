@@ -117,14 +117,14 @@ class TorchComm:
         return frames
 
     def _processes(self, sharding: Sharding) -> list[int] | None:
-        """Each rank's process, by the numbers that a `DTensor` has for them."""
+        """For `_base.shares`: each rank's process, by the number that a `DTensor` has for it."""
         if sharding.framework != "torch":
             return None
         distributed = import_optional("torch", extra="torch").distributed
         return list(distributed.get_process_group_ranks(self._group or distributed.group.WORLD))
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._group is not None:
+        if self._group is not None:  # `check_travels` puts these words into its own sentence.
             raise TypeError("only the default process group is the same in every process")
         return {name: value for name, value in vars(self).items() if name not in _CACHED}
 

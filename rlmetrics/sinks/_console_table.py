@@ -38,9 +38,10 @@ def _join_stats(texts: dict[str, str]) -> dict[str, str]:
     joined = {}
     for name, text in texts.items():
         stem, slash, last = name.rpartition("/")
-        if not (slash and last in _STATS and _has_stats(stem, texts)):
+        is_stat = bool(slash) and last in _STATS and _has_stats(stem, texts)
+        if not is_stat:
             joined[name] = text
-        elif last == "mean":
+        elif last == "mean":  # The other stats go on its line.
             joined[stem] = _format_stats(stem, texts)
     return joined
 

@@ -105,16 +105,18 @@ def parse_header(text: str) -> Header | None:
 
     A separator that puts the step first is preferred to one that puts it elsewhere.
     """
-    for step_must_be_first in (True, False):
-        for separator in SEPARATORS:
-            cells = split_cells(text, separator)
-            if cells is None:
-                continue
-            step_column = _find_step_column(cells)
-            if step_column is None:
-                continue
-            if step_column == 0 or not step_must_be_first:
-                return Header(separator, cells, step_column)
+    with_step_elsewhere = []
+    for separator in SEPARATORS:
+        cells = split_cells(text, separator)
+        if cells is None:
+            continue
+        step_column = _find_step_column(cells)
+        if step_column == 0:
+            return Header(separator, cells, step_column)
+        if step_column is not None:
+            with_step_elsewhere.append((separator, cells, step_column))
+    if with_step_elsewhere:
+        return Header(*with_step_elsewhere[0])
     return None
 
 

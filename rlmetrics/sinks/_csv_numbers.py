@@ -79,7 +79,7 @@ class DecimalMarks:
         if self._separator == ",":
             uses_comma = column in commas and column not in points
         elif self._separator == ";":
-            uses_comma = not points
+            uses_comma = not points  # Spreadsheets pair semicolons with decimal commas.
         else:
             uses_comma = bool(commas)
         return "," if uses_comma else "."

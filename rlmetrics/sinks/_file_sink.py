@@ -71,9 +71,8 @@ class FileSink(abc.ABC):
     def _forget_files(self) -> None:
         """Know as little of the files as a new sink does. A copy must, since they may change."""
         self._cached_contents: Contents | None = None
-        self._started = (
-            False  # True after a row or a rewind. Only a first row can warn of its step.
-        )
+        # True after a row or a rewind. Only a first row can warn of its step.
+        self._started = False
 
     def _after_fork(self) -> None:
         self._forget_files()

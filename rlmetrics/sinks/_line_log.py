@@ -68,9 +68,9 @@ class LineLog(FileSink):
     def _set_aside(self, cut: Cut) -> None:
         """End what is moved with a line end, so that the next rewind's rows start a new line."""
         for file, spans in cut.spans.items():
-            if cut.damage:
+            if cut.damage:  # The only damage is a torn last row, which lacks its end.
                 end = self._line_end
-            elif spans[-1].stop == file.stat().st_size:
+            elif spans[-1].stop == file.stat().st_size:  # A whole last row may lack it too.
                 end = missing_end(self._last_line, self._line_end)
             else:
                 end = b""

@@ -138,7 +138,7 @@ class TensorBoard(FileSink):
 
     def _rewind(self, last_step: float, saved: Position | None) -> Cut:
         cut = super()._rewind(last_step, saved)
-        if self._rewound_to is not None:
+        if self._rewound_to is not None:  # One marker will serve an earlier rewind too.
             last_step = min(last_step, self._rewound_to)
         # The marker must spare every row that stays.
         self._rewound_to = int(max(last_step, cut.greatest_kept_step))

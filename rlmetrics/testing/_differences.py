@@ -60,8 +60,12 @@ def differences(
         yield from _in_arrays(got, wanted, tolerance, path)
     elif _has_rows(got) and _has_rows(wanted):
         yield from _in_dicts(_by_row(got), _by_row(wanted), tolerance, path)
-    elif isinstance(got, np.ndarray) or isinstance(wanted, np.ndarray) or got != wanted:
+    elif not _same_text_or_none(got, wanted):
         yield Difference(_place(path), _show(got), _show(wanted))
+
+
+def _same_text_or_none(got: Result, wanted: Result) -> bool:
+    return isinstance(got, str | None) and isinstance(wanted, str | None) and got == wanted
 
 
 def _has_rows(value: Result) -> TypeGuard[list[Result] | Array]:

@@ -116,6 +116,7 @@ def _samples(domain: Array | None) -> Iterator[_Sample]:
         integers = random.integers(-5, 9, size)
         for signed in (floats, integers):
             for weights in (None, random.uniform(0.1, 4, size)):
+                # Two different places from 1 to `size - 1`, so that no part is empty.
                 cuts = sorted(random.choice(size - 1, 2, replace=False) + 1)
                 if domain is None:
                     positive = np.abs(signed) + 1

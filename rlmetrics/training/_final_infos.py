@@ -170,7 +170,7 @@ class _BatchReader:
         mask_key = f"_{key}"
         if is_mask(mask_key, infos):
             mask = as_array("A mask", infos[mask_key])
-            if mask.size == math.prod(self._shape):
+            if mask.size == math.prod(self._shape):  # One of another size cannot pick envs.
                 flags = mask.take(self._positions).tolist()
                 return [episode for episode in episodes if flags[episode]]
         if key in infos:
@@ -224,7 +224,7 @@ def _wrapper_statistics(info: Info) -> Info:
 
 
 def _unwrapped(value: object) -> Scalar | Info | None:
-    """`value` as a Python scalar or a mapping, or else None. An array of one element is that."""
+    """`value`, or an array's only element, as a Python scalar or a mapping. Otherwise None."""
     if type(value) is np.ndarray and value.dtype.hasobject and value.size == 1:
         value = value.item()
     if isinstance(value, str):

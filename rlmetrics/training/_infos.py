@@ -58,6 +58,7 @@ def _check_rollout(infos: Info, shape: Shape, parent: Path) -> None:
 def has_other_env_ids(infos: Infos, shape: Shape) -> bool:
     """Whether an integer `env_id` says that some row i is not env i."""
     try:
+        # This is `isinstance(infos, Mapping)`, with a shortcut for the two usual types.
         if type(infos) is dict or (type(infos) is not list and isinstance(infos, Mapping)):
             return "env_id" in infos and _are_other_envs(infos["env_id"], shape, _id_mask(infos))
         first = infos[0]

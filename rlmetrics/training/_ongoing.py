@@ -45,11 +45,12 @@ def start(num_envs: int, limit: int | None) -> Ongoing:
 
 def drop(ongoing: Ongoing, mask: Array) -> Ongoing:
     """Start the episodes of the envs in `mask` afresh."""
+    is_dropped = mask[ongoing.resetting]
     return replace(
         ongoing,
         sums={path: np.where(mask, 0.0, totals) for path, totals in ongoing.sums.items()},
         starts=np.where(mask, ongoing.steps, ongoing.starts),
-        resetting=ongoing.resetting[~mask[ongoing.resetting]],
+        resetting=ongoing.resetting[~is_dropped],
     )
 
 
@@ -142,6 +143,7 @@ def _step_some(
     ended = np.append(ended, False)[row_of_env]
     ongoing.starts = np.where(absent, ongoing.starts + 1, ongoing.starts)
 
+    # An absent env whose next step is only a reset has that step when it comes back.
     must_wait = absent[ongoing.resetting]
     resetting_later = ongoing.resetting[must_wait]
     ongoing.resetting = ongoing.resetting[~must_wait]

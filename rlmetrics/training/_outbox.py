@@ -71,7 +71,7 @@ class Outbox:
         if attempt is None or not self._queue or attempt.queued is not self._queue[0]:
             return False
         end = self._end_of_log()
-        if end is None or attempt.end_before is None:
+        if end is None or attempt.end_before is None:  # It cannot tell, or the row was given up.
             return True
         return end.rows > attempt.end_before.rows
 
@@ -165,12 +165,13 @@ class Outbox:
     def rewound(self, step: int) -> "Outbox":
         """Return an outbox that goes back to `step`, after the rewinds that are waiting here."""
         self._check_not_flushing()
+        # Of two steps the lower one serves for both. A position cannot be compared with a step.
         to_positions = [rewind for rewind in self._rewinds if isinstance(rewind, SavedStep)]
         to_steps = [rewind for rewind in self._rewinds if not isinstance(rewind, SavedStep)]
         earliest = min([step, *to_steps])
         return Outbox(self.sink, self._unwritten_up_to(step), [*to_positions, earliest])
 
-    def loaded_at(self, step: int) -> "Outbox":
+    def loaded_without_entry(self, step: int) -> "Outbox":
         """Return an outbox for a state that ends at `step`, and has no entry for this sink."""
         self._check_not_flushing()
         return Outbox(self.sink, self._unwritten_up_to(step), [step])
@@ -268,5 +269,5 @@ def load_outboxes(
             unused.remove(matches[0])
             loaded.append(outbox.loaded(matches[0]))
         else:
-            loaded.append(outbox.loaded_at(last_row_step))
+            loaded.append(outbox.loaded_without_entry(last_row_step))
     return loaded, [entry["sink"] for entry in unused if entry["held"]]

@@ -111,7 +111,10 @@ def _recentred(old: Summary) -> Summary:
 
 
 def mean_and_std(first: Moments, second: Moments) -> tuple[Array, Array] | None:
-    """The mean and deviation of `first.merge(second)`, if one has two values of each feature."""
+    """The mean and deviation of `first.merge(second)`.
+
+    It is None unless the one with more rows has at least two values of every feature.
+    """
     if second._seen > first._seen:
         return mean_and_std(second, first)
     shape = first._shape
@@ -144,10 +147,11 @@ def scaled(array: Array, operands: Operands) -> Array:
     result = array.astype(_FLOAT64, "C")
     rows = result
     if result.size > _SMALL and shift.size <= _SHORT_ROW and operands.high.ndim == 0:
-        times = math.gcd(result.size // shift.size, _MOST_ROWS_JOINED)
-        rows = result.reshape(-1, times * shift.size)
-        shift = np.tile(shift.ravel(), times)
-        scale = np.tile(scale.ravel(), times)
+        row_count = result.size // shift.size
+        rows_joined = math.gcd(row_count, _MOST_ROWS_JOINED)  # So that none is left over.
+        rows = result.reshape(-1, rows_joined * shift.size)
+        shift = np.tile(shift.ravel(), rows_joined)
+        scale = np.tile(scale.ravel(), rows_joined)
     rows -= shift
     rows /= scale
     rows.clip(operands.low, operands.high, out=rows)

@@ -71,8 +71,9 @@ def _check_env_indexes(envs: Array, num_envs: int) -> None:
     if len(outside):
         raise ValueError(f"envs must be from 0 to num_envs - 1 = {num_envs - 1}, got {outside[0]}.")
     ordered = np.sort(envs)
+    earlier = ordered[..., :-1]
     later = ordered[..., 1:]
-    twice = later[later == ordered[..., :-1]]
+    twice = later[later == earlier]
     if len(twice):
         raise ValueError(f"envs has env {twice[0]} twice in one step. Give each step its own rows.")
 

@@ -192,7 +192,8 @@ class Episodes:
             envs = read_envs(envs, self._num_envs, allow_rollout=True)
             shape = envs.shape
         terminated = as_array("terminated", terminated)
-        if terminated.shape[1:2] == shape:  # A rollout, with the same envs on each step.
+        # Flags of shape (T, n) for envs of shape (n,) are a rollout, with those envs on each step.
+        if terminated.shape[1:2] == shape:
             shape = terminated.shape[:2]
             if envs is not None:
                 envs = np.broadcast_to(envs, shape)

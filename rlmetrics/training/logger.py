@@ -181,9 +181,9 @@ class Logger:
                 self._check_open()
                 step = whole_number("step", step, minimum=0)
                 flat = plain_row(row)
-                state = self._queue_newest()
-                self._state_box.value = state.with_row(state.progress, flat, step)
-                self._queue_newest()
+                before = self._queue_newest()  # Any row that an interrupted call left.
+                self._state_box.value = before.with_row(before.progress, flat, step)
+                self._queue_newest()  # This row.
             self._flush()
             self._warn_of_lost_arrays(flat)
 
@@ -348,7 +348,7 @@ class Logger:
             self._feed.check_unheld()
             for sink in self._sinks:
                 if isinstance(sink, FileSink):
-                    sink._lock.unheld()
+                    sink._lock.unheld()  # It raises if this thread is inside the sink.
         return self._lock
 
     def _check_open(self) -> None:
