@@ -101,6 +101,10 @@ class FileSink(abc.ABC):
         """Make the log ready for a row."""
         return self._contents()
 
+    def _last_step_shown(self, contents: Contents) -> int | None:
+        """Return the step at which a reader of the log sees it end."""
+        return contents.last_step
+
     def _watched_path(self) -> Path:
         """Return the path whose change shows that the log has changed."""
         return self._path
@@ -137,7 +141,7 @@ class FileSink(abc.ABC):
             before = self._prepare()
             if not self._started:
                 self._started = True
-                self._warn_if_earlier(step, before.last_step)
+                self._warn_if_earlier(step, self._last_step_shown(before))
             try:
                 self._write(converted, step)
             except OSError:

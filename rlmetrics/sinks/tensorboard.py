@@ -13,7 +13,7 @@ from rlmetrics._base.checks import import_optional
 from rlmetrics._stateful import files
 from rlmetrics.sinks._event_values import summary_value
 from rlmetrics.sinks._events import frame, read_frames
-from rlmetrics.sinks._file_sink import FileSink
+from rlmetrics.sinks._file_sink import Contents, FileSink
 from rlmetrics.sinks._rows import Row, to_utf8
 from rlmetrics.sinks._segments import Cut, Position, Segment
 
@@ -127,14 +127,15 @@ class TensorBoard(FileSink):
         seconds, nanoseconds = divmod(stamp, 10**9)
         return f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}.{os.getpid()}.rlmetrics"
 
-    def _warn_if_earlier(self, step: int, last_step: int | None) -> None:
+    def _last_step_shown(self, contents: Contents) -> int | None:
         """If another writer made the newest file, its last step is the one that counts."""
+        last_step = contents.last_step
         newest = max(self._path.glob(_ANY_EVENT_FILE), default=None)
         if newest is not None and not _OWN_FILE.fullmatch(newest.name):
             for segment in self._segments(newest):
                 if segment.step is not None:
                     last_step = segment.step
-        super()._warn_if_earlier(step, last_step)
+        return last_step
 
     def _rewind(self, last_step: float, saved: Position | None) -> Cut:
         cut = super()._rewind(last_step, saved)

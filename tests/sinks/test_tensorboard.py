@@ -148,3 +148,10 @@ def test_another_writers_files_are_read_but_never_changed(tmp_path):
         sink({"x": 1}, 1)
     sink.rewind(-1)
     assert other.read_bytes() == before
+
+
+def test_the_warning_of_an_earlier_step_points_at_the_caller(tmp_path):
+    rlm.TensorBoard(tmp_path)({"loss": 1.0}, 10)
+    with pytest.warns(UserWarning, match="ends at step 10") as caught:
+        rlm.TensorBoard(tmp_path)({"loss": 1.0}, 5)
+    assert [warning.filename for warning in caught] == [__file__]
