@@ -82,6 +82,9 @@ class Table:
         rows = np.frombuffer(b"".join(self._rows)).reshape(len(self._rows), -1)
         has_weight = rows[:, 0] > 0
         rows = rows[has_weight]
+        height, width = rows.shape
+        if height > width:  # A long sum keeps its digits only along the contiguous axis.
+            rows = np.asfortranarray(rows)
         weights = rows[:, :1]
         values = rows[:, 1:]
         total = _MEAN_OF_ROWS.partial(values, weights)

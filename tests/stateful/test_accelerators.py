@@ -218,3 +218,12 @@ def test_numbers_of_any_type_stay_exact_while_the_keys_keep_changing():
         for key, value in tree.items():
             wanted[key] = wanted.get(key, 0) + np.array(value).item()
     assert repr(metrics.reduce()) == repr(wanted)
+
+
+@pytest.mark.parametrize("weight", [None, 0.3])
+def test_a_long_table_loses_no_more_digits_than_the_plain_path(weight):
+    tree = {"lr": 3e-4, "time": 1.7e9 + 0.1}
+    metrics = rlm.Metrics()
+    for _ in range(10_000):
+        metrics.add(tree, weight=weight)
+    assert metrics.reduce() == pytest.approx(tree, rel=5e-15, abs=0)
