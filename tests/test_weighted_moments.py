@@ -241,3 +241,14 @@ def test_the_scratch_memory_is_a_few_blocks(weight_type, part, shape):
     assert peak < 6 * 8 * BLOCK
     tokens = values[mask != 0].astype(np.float64)
     assert_same(tuple(got), (len(tokens), tokens.mean(), tokens.std(ddof=1)), 1e-12)
+
+
+@pytest.mark.parametrize("size", [3, 7, 10, 1000])
+def test_float32_weights_that_add_up_to_one_give_no_sample_deviation(size):
+    values = np.arange(size)
+    weight = np.full(size, 1 / size, np.float32)
+    assert weight.sum(dtype=np.float64) > 1
+    assert np.isnan(rlm.nanmoments(values, weight=weight).std)
+    with pytest.raises(ValueError, match="no deviation to divide by"):
+        rlm.standardize(values, ddof=1, weight=weight)
+    assert rlm.nanmoments(values, weight=weight * 1.001).std > 0

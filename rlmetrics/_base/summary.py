@@ -12,6 +12,9 @@ from rlmetrics._base.plain_tuples import stored_plain
 # A Python number, or in a summary of columns a flat array with one entry for each column.
 Field = Any
 
+# Weights that were scaled in float32 to add up to 1, as by a softmax, may miss it by this much.
+_ROUNDING_OF_WEIGHTS = 1e-6
+
 
 @stored_plain
 class Summary(NamedTuple):
@@ -167,7 +170,7 @@ def variance(summary: Summary, ddof: int) -> float:
 
 def outweighs(summary: Summary, ddof: int) -> bool:
     """Whether the weights add up to more than `ddof`, and by more than their rounding."""
-    return bool(summary.weight > ddof * (1 + 1e-12))
+    return bool(summary.weight > ddof * (1 + _ROUNDING_OF_WEIGHTS))
 
 
 def _is_finite(summary: Summary) -> bool:
