@@ -87,7 +87,10 @@ def _with_fields(node: Any, fields: dict[Any, Any]) -> Any:
     if isinstance(node, defaultdict):
         return kind(node.default_factory, fields)
     if isinstance(node, Mapping):
-        return kind(fields)
+        try:
+            return kind(fields)
+        except TypeError:  # Some take only keywords, such as scikit-learn's `Bunch`.
+            return kind(**fields)
     if isinstance(node, tuple):
         # Named tuples that are made in C, such as what `torch.max` returns, have no `_make`.
         make = getattr(kind, "_make", kind)

@@ -212,11 +212,18 @@ class Frozen:
     rewards: object
 
 
+class Bunch(dict):
+    def __init__(self, **fields):
+        super().__init__(fields)
+        self.__dict__ = self
+
+
 STRUCTURES = {
     "alone": (lambda rewards: rewards, lambda part: part),
     "dict": (lambda rewards: {"r": rewards, "id": list("abcde")}, lambda part: part["r"]),
     "ordered": (lambda rewards: collections.OrderedDict(r=rewards), lambda part: part["r"]),
     "default": (lambda rewards: collections.defaultdict(list, r=rewards), lambda part: part["r"]),
+    "keywords": (lambda rewards: Bunch(r=rewards), lambda part: part.r),
     "proxy": (lambda rewards: types.MappingProxyType({"r": rewards}), lambda part: part["r"]),
     "named tuple": (lambda rewards: Pair(rewards, np.ones((5, 2))), lambda part: part.rewards),
     "dataclass": (Rollout, lambda part: part.rewards),
