@@ -31,7 +31,7 @@ from rlmetrics.trees import Tree, plain_key
 T = TypeVar("T")
 
 # The attributes that a copy builds anew. It takes all others along, a subclass's among them.
-_REBUILT = ("_state", "_worker_number", "_lock", "_outer_lock")
+_REBUILT = ("_Metrics__state", "_worker_number", "_lock", "_outer_lock")
 
 _COPY_WARNING = (
     "This Metrics is a copy (a pickle, a deep copy or a forked child's), and drain() returns "
@@ -79,10 +79,10 @@ class Metrics:
         self._comm = resolve(comm)
         self._has_comm = comm is not None
         self._clock = clock
-        self._start(self._empty_state(checked_rules, History()))
+        self._start_worker(self._empty_state(checked_rules, History()))
 
-    def _start(self, state: State) -> None:
-        self._state = state
+    def _start_worker(self, state: State) -> None:
+        self.__state = state  # Two underscores leave `_state` to subclasses.
         self._worker_number = _new_worker_number()
         # `add` takes the inner lock only, so it goes on while `reduce` waits for other ranks.
         self._outer_lock = Lock("Metrics")
@@ -116,27 +116,27 @@ class Metrics:
     def _add(self, tree: Tree, weight: Values | None, step: SupportsInt | None) -> None:
         with self._lock.unheld():
             checked_step = check_step(step)
-            while self._state.backlog.is_full():
-                self._state = worker.with_room(self._state)
-            is_in_table = self._state.backlog.tables.take(tree, weight)
+            while self.__state.backlog.is_full():
+                self.__state = worker.with_room(self.__state)
+            is_in_table = self.__state.backlog.tables.take(tree, weight)
             if not is_in_table:
-                call = self._state.reader.read(tree, weight, checked_step, self._claim_for_call)
+                call = self.__state.reader.read(tree, weight, checked_step, self._claim_for_call)
                 if type(call) is Call and not call.special:  # Plain numbers need no copy or check.
-                    self._state.backlog.append_numbers(tree, call)
+                    self.__state.backlog.append_numbers(tree, call)
                 else:
-                    self._state = worker.added(self._state, call)
+                    self.__state = worker.added(self.__state, call)
             self._has_added = True
 
     def _claim_for_call(self, keys: list[Key]) -> None:
-        self._claim([("in this call", keys)])
+        self._claim_names([("in this call", keys)])
 
-    def _claim(self, keys_by_source: Sequence[tuple[str, list[Key]]]) -> None:
+    def _claim_names(self, keys_by_source: Sequence[tuple[str, list[Key]]]) -> None:
         """Claim the names of new keys, or raise if they clash with one that is in use."""
-        clashes = (self._state.names.try_claim(keys, where) for where, keys in keys_by_source)
+        clashes = (self.__state.names.try_claim(keys, where) for where, keys in keys_by_source)
         if any(clashes):  # Perhaps only with a name that has gone.
-            self._state = worker.with_fresh_names(self._state)
+            self.__state = worker.with_fresh_names(self.__state)
             for where, keys in keys_by_source:
-                self._state.names.claim(keys, where)
+                self.__state.names.claim(keys, where)
 
     def timer(self, name: str) -> Timer:
         """Return a context manager and decorator that adds the seconds spent.
@@ -163,7 +163,7 @@ class Metrics:
         >>> metrics.reduce(), metrics.skipped_nans
         ({'policy': {'loss': 1.0}}, {'policy/loss': 1})
         """
-        return dict(self._state.skipped_nans)
+        return dict(self.__state.skipped_nans)
 
     def reduce(self) -> dict[Any, Any]:
         """Return the results of this interval, and start a new one. Collective: one allgather.
@@ -187,9 +187,9 @@ class Metrics:
         with self._outer():
             try:
                 with self._lock:
-                    state = self._fold()
+                    state = self._fold_backlog()
                     now = self._clock()
-                    self._state = worker.reduce_begun(state, now)
+                    self.__state = worker.reduce_begun(state, now)
                 messages = pooling.gather(self._comm, name, state, self._worker_number, now, note)
                 self._raise_faults([message.faults for message in messages])
                 results, total, carried, rounds = pooling.outcome_of(state, messages)
@@ -197,7 +197,7 @@ class Metrics:
                 value = finish(results, dict(total.nans), [message.note for message in messages])
                 with self._lock:
                     # No signal can come between two assignments, so these are one step.
-                    self._state = worker.reduce_ended(self._state, total, carried, rounds)
+                    self.__state = worker.reduce_ended(self.__state, total, carried, rounds)
                     box.value = value
             except BaseException:
                 with self._lock:
@@ -210,16 +210,16 @@ class Metrics:
         self._lock.unheld()
         return self._outer_lock.unheld()
 
-    def _fold(self) -> State:
+    def _fold_backlog(self) -> State:
         """Fold the backlog. The caller has both locks, so no reduce is under way."""
         self._undo_reduce()  # A second Ctrl-C may have kept a failed reduce from doing so.
-        self._state = worker.folded(self._state)
-        return self._state
+        self.__state = worker.folded(self.__state)
+        return self.__state
 
     def _undo_reduce(self) -> None:
         """Undo the start of a reduce that did not end, keeping what other threads have added."""
-        if self._state.sent is not None:
-            self._state, refusals = worker.reduce_undone(self._state, self._state.sent)
+        if self.__state.sent is not None:
+            self.__state, refusals = worker.reduce_undone(self.__state, self.__state.sent)
             for refusal in refusals:
                 warnings.warn(f"Values were dropped: {refusal}", stacklevel=4)
 
@@ -227,11 +227,11 @@ class Metrics:
         """Raise once for the calls that any rank had to drop when it read their arrays."""
         if any(faults_of_ranks):
             with self._lock:
-                self._state = worker.without_faults(self._state)
+                self.__state = worker.without_faults(self.__state)
             raise pooling.dropped_calls_error(faults_of_ranks)
 
     def _warn_of_nested_rules(self, total: Ledger, stacklevel: int) -> None:
-        advice = advice_on_rules(self._state.rules, total.partials)
+        advice = advice_on_rules(self.__state.rules, total.partials)
         new = [text for pattern, text in advice.items() if pattern not in self._advised_patterns]
         if new:
             self._advised_patterns = self._advised_patterns.union(advice)
@@ -252,7 +252,7 @@ class Metrics:
         comm = LocalComm() if local else self._comm
         with self._outer():
             with self._lock:
-                state = self._fold()
+                state = self._fold_backlog()
                 now = self._clock()
             messages = pooling.gather(
                 comm, "Metrics.peek", state, self._worker_number, now, _no_note
@@ -277,13 +277,13 @@ class Metrics:
         ({}, {'loss': 0.5})
         """
         with self._outer(), self._lock:
-            state = self._fold()
+            state = self._fold_backlog()
             self._raise_faults([state.interval.ledger.faults])
             if state.has_inherited and self._has_added:
                 warnings.warn(_COPY_WARNING, stacklevel=2)
             now = self._clock()
             partial = pooling.partial_of(state, self._worker_number, now)
-            self._state = worker.drained(state, now)
+            self.__state = worker.drained(state, now)
         return partial
 
     def merge(self, *partials: Partial) -> None:
@@ -299,15 +299,15 @@ class Metrics:
         >>> driver.reduce()
         {'return': 2.0}
         """
-        rules = self._state.rules
+        rules = self.__state.rules
         sources = [_source(index, partial) for index, partial in enumerate(partials)]
         for source in sources:
             check_same_rules(rules.labels, "here", source)
         with self._lock.unheld():
-            self._claim(list(new_keys(sources)))
+            self._claim_names(list(new_keys(sources)))
             ledger = unpack(rules, sources)
             ledger = with_worker_renamed(rules, ledger, [self._worker_number], MERGED_BACK)
-            self._state = worker.merged(self._state, ledger)
+            self.__state = worker.merged(self.__state, ledger)
             self._has_added = True
 
     def reset(self) -> None:
@@ -322,7 +322,9 @@ class Metrics:
         {}
         """
         with self._outer(), self._lock:
-            self._state = self._empty_state(self._state.rules, History(self._state.history.rounds))
+            self.__state = self._empty_state(
+                self.__state.rules, History(self.__state.history.rounds)
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in JSON types only. Right after `reduce`, any rank's serves all.
@@ -335,7 +337,7 @@ class Metrics:
         {'loss': 0.5}
         """
         with self._outer(), self._lock:
-            parts = saving.save(self._fold(), self._clock(), codec.encode)
+            parts = saving.save(self._fold_backlog(), self._clock(), codec.encode)
         return envelope.seal("Metrics", self._comm, **parts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -353,11 +355,11 @@ class Metrics:
         {}
         """
         envelope.check("Metrics", state)
-        loaded = saving.from_state_dict(state, self._state.rules, self._comm, self._clock())
+        loaded = saving.from_state_dict(state, self.__state.rules, self._comm, self._clock())
         # Any state gets a link, so that no `if` comes between the two assignments below.
         link = state if isinstance(state, LinkedState) else LinkedState(state, Box(None), None)
         with self._outer(), self._lock:
-            self._state = loaded  # With the next line, this is one step.
+            self.__state = loaded  # With the next line, this is one step.
             link.box.value = link.value
 
     def _feed(self) -> Feed:
@@ -369,13 +371,13 @@ class Metrics:
 
     def _copy_state(self) -> dict[str, Any]:
         with self._outer(), self._lock:
-            saved = saving.for_copy(self._fold(), self._clock())
+            saved = saving.for_copy(self._fold_backlog(), self._clock())
         attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         return {**saved, "vars": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["vars"])
-        self._start(saving.from_copy(state, self._comm, self._clock()))
+        self._start_worker(saving.from_copy(state, self._comm, self._clock()))
         self._become_copy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Metrics:
@@ -388,14 +390,14 @@ class Metrics:
 
     def _become_copy(self) -> None:
         # A worker's copy may be copied again on its way back, and must still warn at the driver.
-        if not self._state.has_inherited:
-            self._state = worker.copied(self._state)
+        if not self.__state.has_inherited:
+            self.__state = worker.copied(self.__state)
             self._has_added = False
 
     def __repr__(self) -> str:
         with self._lock.unheld():
-            state = worker.folded(self._state)
-            self._state = state
+            state = worker.folded(self.__state)
+            self.__state = state
         keys = [*state.interval.ledger.partials, *state.carried.partials]
         views: dict[str, list[View]] = {key.name: [] for key in keys}
         for key in keys:

@@ -45,7 +45,9 @@ def test_a_new_worker_for_every_task_leaves_the_driver_flat():
             worker.add({"window": task, "rate": 1})
             clock.now += 5 if task == 0 else 0
             driver.merge(worker.drain())
-        held = len(pickle.dumps([driver._state.interval.ledger.seconds, driver.state_dict()]))
+        held = len(
+            pickle.dumps([driver._Metrics__state.interval.ledger.seconds, driver.state_dict()])
+        )
         assert driver.reduce() == {"window": tasks - 3, "rate": tasks / 5}
         return held
 

@@ -122,3 +122,13 @@ def test_stable_baselines3_saves_a_model_that_holds_one(tmp_path):
     model.metrics.add({"loss": 2})
     model.save(tmp_path / "model")
     assert sb3.PPO.load(tmp_path / "model", device="cpu").metrics.reduce() == {"loss": 2}
+
+
+@each_way
+@pytest.mark.parametrize("name", ["_state", "_start", "_fold", "_claim"])
+def test_a_subclass_may_have_attributes_with_everyday_names(duplicate, name):
+    metrics = Named()
+    setattr(metrics, name, "its own")
+    metrics.add({"loss": 1})
+    twin = duplicate(metrics)
+    assert (twin.reduce(), getattr(twin, name)) == ({"loss": 1}, "its own")

@@ -33,6 +33,8 @@ def busy(comm=None):
     for _ in range(2):
         metrics.add({"loss": 1.0, "ever": 2.0})
     metrics.add({**MIXED, "views": 3})
+    for _ in range(2):  # The second call starts a table.
+        metrics.add({"loss": 2.0, "kl": 1.0})
     return metrics
 
 
@@ -49,14 +51,17 @@ def other_state():
 
 
 def folding_add(metrics, _):
-    metrics._state.backlog.limit = 1
+    metrics._Metrics__state.backlog.limit = 1
     metrics.add({"loss": 5.0, "ever": 5.0})
 
 
 CALLS = {
     "add known floats": (lambda m, _: m.add({"loss": 5.0, "ever": 5.0}, weight=2, step=1), list),
+    "add known means": (lambda m, _: m.add({"loss": 5.0, "kl": 5.0}, weight=2), list),
+    "add new means": (lambda m, _: m.add({"kl": 5.0, "loss": 5.0}), list),
     "add with a fold": (folding_add, list),
     "add anything": (lambda m, _: m.add({**MIXED, "new": [1, 2]}), list),
+    "add a huge array": (lambda m, huge: m.add({"array": huge}), lambda: np.zeros(140_000)),
     "add a key that moves": (lambda m, _: m.add({"ever": 1, "moves": {"down": 1}}), list),
     "reduce": (lambda m, _: m.reduce(), list),
     "peek": (lambda m, _: m.peek(), list),
