@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlmetrics._base.arrays import Shape
 from rlmetrics._reduction.calls import Call
@@ -15,8 +15,6 @@ from rlmetrics._reduction.rules import Rules
 from rlmetrics._stateful.fast_tables import Table, Tables
 from rlmetrics._stateful.holding import bytes_of, bytes_of_numbers
 
-Waiting = Call | RemoteCall | Table  # A table stands for many calls.
-
 # A backlog is full at `_BYTES`, or later if its ledger is large: see `limit_for`.
 _BYTES = 1 << 20
 _BYTES_PER_KEY = 2048
@@ -27,28 +25,54 @@ _MOST_REMOTE_CALLS = 1024
 _MOST_REMOTE_BYTES = 64 << 20
 
 
+class FoldedCall(NamedTuple):
+    """A call that was too large to copy. Its ledger waits instead, to keep the order of calls."""
+
+    ledger: Ledger
+    size: int  # About how many bytes that takes.
+
+    @classmethod
+    def of(cls, rules: Rules, call: Call) -> "FoldedCall":
+        ledger = fold([call])
+        return cls(ledger, _bytes_of_ledger(rules, ledger))
+
+
+Waiting = Call | RemoteCall | FoldedCall | Table  # A table stands for many calls.
+
+
 def limit_for(rules: Rules, ledger: Ledger) -> int:
     """How many bytes of calls to collect before they are folded into `ledger`.
 
     A fold visits every key and copies every window, so it must take in about as much as those hold.
     """
+    return max(_BYTES, _bytes_of_ledger(rules, ledger))
+
+
+def _bytes_of_ledger(rules: Rules, ledger: Ledger) -> int:
     kept = 0
     for key, partial in ledger.partials.items():
         kept += rules.view(key).reducer._kept_count(partial)
-    return max(_BYTES, _BYTES_PER_KEY * len(ledger.partials), _BYTES_PER_KEPT_VALUE * kept)
+    return max(_BYTES_PER_KEY * len(ledger.partials), _BYTES_PER_KEPT_VALUE * kept)
 
 
 def ledger_of(rules: Rules, waiting: Sequence[Waiting]) -> Ledger:
     """Read and fold calls that have waited. Those that turn out to be bad become its faults."""
     ledgers = []
-    for are_tables, run in itertools.groupby(waiting, lambda item: type(item) is Table):
+    for sort, run in itertools.groupby(waiting, _sort_of):
         items: list[Any] = list(run)
-        if are_tables:
+        if sort is Table:
             ledgers += [table.fold() for table in items]
+        elif sort is FoldedCall:
+            ledgers += [call.ledger for call in items]
         else:
             calls, faults = fetch_or_drop(items, rules)
             ledgers.append(fold(calls)._replace(faults=faults))
     return merge(rules, ledgers)
+
+
+def _sort_of(item: Waiting) -> type:
+    """Its class, but remote calls are read and folded together with their neighbours."""
+    return Call if type(item) is RemoteCall else type(item)
 
 
 class Backlog:
@@ -71,7 +95,12 @@ class Backlog:
 
     def append(self, call: Waiting) -> None:
         # The call comes last. If Ctrl-C keeps it out, counts that are too high do no harm.
-        self._size += call.size() if isinstance(call, Table) else bytes_of(call)
+        if isinstance(call, Table):
+            self._size += call.size()
+        elif isinstance(call, FoldedCall):
+            self._size += call.size
+        else:
+            self._size += bytes_of(call)
         if type(call) is RemoteCall:
             self.remote_calls += 1
         self.calls.append(call)
@@ -83,6 +112,7 @@ class Backlog:
         if table is None:
             self.calls.append(call)
         else:
+            # In this order, Ctrl-C cannot leave a table that takes rows outside the backlog.
             self.calls.append(table)
             self.tables.open(tree, table)
 

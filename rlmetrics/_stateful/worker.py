@@ -16,7 +16,7 @@ from rlmetrics._reduction.names import NUMBER, Key, Names
 from rlmetrics._reduction.reading import Reader
 from rlmetrics._reduction.remote import RemoteCall, fetch_now
 from rlmetrics._reduction.rules import Rules
-from rlmetrics._stateful.backlog import Backlog, ledger_of, limit_for
+from rlmetrics._stateful.backlog import Backlog, FoldedCall, ledger_of, limit_for
 from rlmetrics._stateful.history import History
 from rlmetrics._stateful.holding import bytes_of, held
 from rlmetrics._stateful.row_shapes import new_row_shapes
@@ -86,22 +86,21 @@ def added(state: State, call: Call | RemoteCall) -> State:
     Mostly that is the same state, with the call appended to its backlog. That comes last, so that
     an error before it leaves the call out.
     """
-    if _must_fold_at_once(state.backlog, call):
+    if _has_users_reducer(call):  # It must raise in the call that is to blame.
         return merged(state, fold(fetch_now(call, state.rules)))
     backlog = state.backlog
     ledgers = [state.carried, state.interval.ledger]
     if shapes := new_row_shapes(state.rules, call, backlog.row_shapes, ledgers):
         state = state._replace(backlog=backlog.with_row_shapes(shapes))
-    state.backlog.append(held(call))
+    if isinstance(call, Call) and bytes_of(call) >= backlog.limit:
+        state.backlog.append(FoldedCall.of(state.rules, call))
+    else:
+        state.backlog.append(held(call))
     return state
 
 
-def _must_fold_at_once(backlog: Backlog, call: Call | RemoteCall) -> bool:
-    """A user's reducer must raise in the call that is to blame, and a huge array is not copied."""
-    if not all(call.leaves[at].rule.is_built_in for at in call.special):
-        return True
-    fold_would_wait_for_device = isinstance(call, RemoteCall) or backlog.remote_calls > 0
-    return not fold_would_wait_for_device and bytes_of(call) >= backlog.limit
+def _has_users_reducer(call: Call | RemoteCall) -> bool:
+    return not all(call.leaves[at].rule.is_built_in for at in call.special)
 
 
 def merged(state: State, ledger: Ledger) -> State:

@@ -6,6 +6,7 @@ import copy
 import gc
 import itertools
 import pickle
+import tracemalloc
 import weakref
 from unittest import mock
 
@@ -204,6 +205,38 @@ def test_what_waits_is_bounded_in_calls_and_in_bytes(size, adds):
                 assert not any(tensor.requires_grad for tensor in held)
     assert max(calls) == 1024 if size == 1 else 60 << 20 < max(sizes) <= 68 << 20
     assert (metrics.reduce(), len(held)) == ({"x": 2}, 0)
+
+
+def test_a_huge_host_array_behind_a_waiting_call_is_not_copied_and_waits_for_nothing():
+    device = lazy()
+    huge = np.ones(10_000_000, np.float32)
+    metrics = rlm.Metrics({"x": {"mean": rlm.Mean(), "last": rlm.Last()}})
+    metrics.add({"x": device.put(np.float32(1))})
+    with device.reads() as reads:
+        tracemalloc.start()
+        try:
+            for _ in range(3):
+                metrics.add({"x": huge})
+                huge += 1
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert (reads, peak < huge.nbytes / 10) == ([], True)
+    assert metrics.reduce() == {"x": {"mean": pytest.approx(2), "last": 3}}
+
+
+def test_a_huge_host_array_keeps_its_place_and_its_row_shape_among_waiting_calls():
+    device = lazy()
+    metrics = rlm.Metrics({"*": rlm.Concat()})
+    huge = np.ones((200_000, 2))
+    metrics.add({"x": device.put([[0.0, 0.0]])})
+    with pytest.raises(ValueError, match="'x': rows of shape"):
+        metrics.add({"x": huge.ravel()})
+    metrics.add({"x": huge, "y": huge})
+    with pytest.raises(ValueError, match="'y': rows of shape"):
+        metrics.add({"y": [[1.0]]})
+    metrics.add({"x": device.put([[2.0, 2.0]])})
+    assert_same(metrics.reduce(), {"x": np.vstack([[0, 0], huge, [2, 2]]), "y": huge})
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
