@@ -389,7 +389,7 @@ class Metrics:
         self._become_copy()
 
     def _become_copy(self) -> None:
-        # A worker's copy may be copied again on its way back, and must still warn at the driver.
+        # A copy of a copy keeps both flags, so that a worker that is sent back still warns.
         if not self.__state.has_inherited:
             self.__state = worker.copied(self.__state)
             self._has_added = False

@@ -366,6 +366,7 @@ class _Batch(NamedTuple):
 def _read_batch(values: Values, weight: Values | None, comm: Communicator | None) -> _Batch:
     located = locate("values", values, resolve(comm))
     is_in_pieces = isinstance(located, Share)
+    # Pieces are only this rank's share, so then all of `values` is read anew.
     array = as_floats(as_array("values", values if is_in_pieces else located))
     checked_weight = None if weight is None else check_weight(weight)
     if isinstance(checked_weight, Weights):

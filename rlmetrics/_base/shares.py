@@ -144,7 +144,8 @@ def _processes_in_order(what: str, sharding: Sharding, comm: Ranks) -> tuple[Seq
     if comm.size == sharding.processes:
         return range(comm.size), sharding.process  # Any order will do, if all ranks use it.
     if len(sharding.holders) == 1:
-        return [sharding.process], comm.rank  # It is replicated, so it counts on rank 0.
+        # It is replicated. Each rank lists one holder, at index 0, so only rank 0 counts it.
+        return [sharding.process], comm.rank
     raise ValueError(
         f"{what} is sharded over processes, and {comm!r} cannot tell which of them its ranks "
         "are. Use TorchComm(group) or JaxComm(), or pass each rank's own shard."

@@ -15,7 +15,7 @@ class Call(NamedTuple):
 
     leaves: tuple[Leaf, ...]
     values: Sequence[Any]  # For each leaf a number, a numpy array, a string or None.
-    special: Sequence[int]  # Indices of values. The rest are plain numbers with a simple rule.
+    special: Sequence[int]  # The indices of all values but plain numbers under a simple rule.
     weight: Weight
     step: int
 

@@ -73,12 +73,12 @@ class Names:
         elif earlier.path != path:
             paths = f"{list(earlier.path)} {earlier.where} and {list(path)} {where}"
             return same_name_error(name, paths)
-        elif kind in (earlier.kind, NONE):
+        elif kind in (earlier.kind, NONE):  # The earlier claim stands.
             return None
         elif earlier.kind != NONE:
             return ValueError(
                 f"{name!r} is {earlier.kind} {earlier.where} but {kind} {where}. "
                 "Give one of them another key."
             )
-        self._claims[name] = _Claim(path, kind, where)
+        self._claims[name] = _Claim(path, kind, where)  # The name was free, or only had None.
         return None

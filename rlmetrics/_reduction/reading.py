@@ -35,7 +35,8 @@ class Reader:
         `claim` raises if the call's keys clash with others. It is not asked twice about a key.
         """
         located_weight = locate_weight(weight)
-        skip_strings = located_weight == 0  # Never for an array of weights, which strings ignore.
+        # Only the number 0 skips a string. An array of weights is a tuple here, and never equals 0.
+        skip_strings = located_weight == 0
         found = self._known.walk(tree, skip_strings)
         if found is None:
             found = walk(tree, self._rules, skip_strings)

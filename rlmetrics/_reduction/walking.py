@@ -12,7 +12,7 @@ class Walk(NamedTuple):
 
     leaves: list[Leaf]
     values: list[Any]
-    unchecked: list[int]  # Indices of values. The rest are plain numbers with a simple rule.
+    unchecked: list[int]  # The indices of the values that become a call's `special` ones.
 
 
 def walk(tree: Any, rules: Rules, skip_strings: bool) -> Walk:

@@ -35,7 +35,7 @@ def _layout_of(node: Any) -> _Layout | None:
 
 
 def _collect(layout: _Layout, node: dict[Any, Any], values: list[Any]) -> bool:
-    """Append the leaves of a dict that has the layout's keys. Tell whether those in it fit too."""
+    """Append the leaves of `node`, whose own keys fit. False if a dict inside it does not fit."""
     if not layout.below:
         values += node.values()
         return True
@@ -102,7 +102,7 @@ class Tables:
     def __init__(self) -> None:
         self._by_keys: dict[tuple[Any, ...], list[Table]] = {}
         self._tries = 0
-        self.size = 0  # About how many bytes the rows take.
+        self.size = 0  # About how many bytes the rows from `take` have added to the backlog.
 
     def take(self, tree: Any, weight: Any) -> bool:
         """Make a row of the arguments of `add`, if there is a table for them."""
