@@ -114,7 +114,7 @@ class Metrics:
         uncompiled(Metrics._add)(self, tree, weight, step)
 
     def _add(self, tree: Tree, weight: Values | None, step: SupportsInt | None) -> None:
-        with self._lock.unheld():
+        with self._lock.not_nested():
             checked_step = check_step(step)
             while self.__state.backlog.is_full():
                 self.__state = worker.with_room(self.__state)
@@ -207,8 +207,8 @@ class Metrics:
     def _outer(self) -> Lock:
         """Return the outer lock, or raise if this thread holds either lock already."""
         # The outer lock's holder may be waiting for the inner one, which would be a deadlock.
-        self._lock.unheld()
-        return self._outer_lock.unheld()
+        self._lock.not_nested()
+        return self._outer_lock.not_nested()
 
     def _fold_backlog(self) -> State:
         """Fold the backlog. The caller has both locks, so no reduce is under way."""
@@ -303,7 +303,7 @@ class Metrics:
         sources = [_source(index, partial) for index, partial in enumerate(partials)]
         for source in sources:
             check_same_rules(rules.labels, "here", source)
-        with self._lock.unheld():
+        with self._lock.not_nested():
             self._claim_names(list(new_keys(sources)))
             ledger = unpack(rules, sources)
             ledger = with_worker_renamed(rules, ledger, [self._worker_number], MERGED_BACK)
@@ -322,9 +322,8 @@ class Metrics:
         {}
         """
         with self._outer(), self._lock:
-            self.__state = self._empty_state(
-                self.__state.rules, History(self.__state.history.rounds)
-            )
+            history = History(self.__state.history.rounds)
+            self.__state = self._empty_state(self.__state.rules, history)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, in JSON types only. Right after `reduce`, any rank's serves all.
@@ -395,7 +394,7 @@ class Metrics:
             self._has_added = False
 
     def __repr__(self) -> str:
-        with self._lock.unheld():
+        with self._lock.not_nested():
             state = worker.folded(self.__state)
             self.__state = state
         keys = [*state.interval.ledger.partials, *state.carried.partials]

@@ -42,4 +42,6 @@ class Feed(NamedTuple):
     has_comm: bool  # False if the user gave None.
     clock: Callable[[], float]
     reduce: Reduce
-    check_unheld: Callable[[], object]  # Raises RuntimeError if this thread is inside the Metrics.
+    refuse_nesting: Callable[
+        [], object
+    ]  # Raises RuntimeError if this thread is inside the Metrics.

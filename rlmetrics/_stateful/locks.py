@@ -17,7 +17,7 @@ class NestedCallError(RuntimeError):
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """Take it by `with lock.unheld():`, or by `with lock:` where a call may nest in itself."""
+    """Take it by `with lock.not_nested():`, or by `with lock:` where a call may nest in itself."""
 
     __slots__ = ("_owner",)
 
@@ -43,7 +43,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         """Whether this thread holds the lock."""
         return self._is_owned()
 
-    def unheld(self) -> "Lock":
+    def not_nested(self) -> "Lock":
         """Return the lock, unless this thread holds it, as under a signal handler."""
         if self._is_owned():
             raise NestedCallError(
@@ -56,7 +56,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
         That could deadlock, so a thread that holds another lock raises if it has to wait long.
         """
-        self.unheld()
+        self.not_nested()
         try:
             while not self.acquire(timeout=_PATIENCE):
                 if _holds_any_lock():

@@ -137,7 +137,7 @@ class FileSink(abc.ABC):
         """
         converted, left_out = convert_row(row, self._convert)
         step = whole_number("step", step)
-        with self._lock.unheld():
+        with self._lock.not_nested():
             before = self._prepare()
             if not self._started:
                 self._started = True
@@ -206,7 +206,7 @@ class FileSink(abc.ABC):
         log.csv.dropped ['200,0.25']
         """
         last_step = whole_number("step", step)
-        with self._lock.unheld():
+        with self._lock.not_nested():
             self._rewind(last_step, position_of(step))
             self._started = True
 
@@ -233,7 +233,7 @@ class FileSink(abc.ABC):
 
     def _end_position(self) -> Position:
         """Return where the log ends now. A `Logger` asks, to know whether a row has arrived."""
-        with self._lock.unheld():
+        with self._lock.not_nested():
             return self._contents().end
 
     def _contents(self) -> Contents:

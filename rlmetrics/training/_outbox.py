@@ -158,7 +158,7 @@ class Outbox:
         Only for a file sink is that sure to be a handler. Any other sink may call back by itself.
         """
         if isinstance(self.sink, FileSink):
-            self._flushing.unheld()  # It raises if this thread is flushing.
+            self._flushing.not_nested()  # It raises if this thread is flushing.
 
     # A rewind or a load makes new outboxes, so that a Logger can switch to them in one step.
 

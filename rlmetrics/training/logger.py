@@ -116,7 +116,7 @@ class Logger:
         (2.0, 1, 0)
         """
         with self._checked_lock():
-            with self._changing.unheld():
+            with self._changing.not_nested():
                 row = self._reduce(step)
                 self._queue_newest()
             self._flush()
@@ -177,7 +177,7 @@ class Logger:
         {'eval/return': 9.5} 100
         """
         with self._checked_lock():
-            with self._changing.unheld():
+            with self._changing.not_nested():
                 self._check_open()
                 step = whole_number("step", step, minimum=0)
                 flat = plain_row(row)
@@ -206,7 +206,7 @@ class Logger:
         """
         step = whole_number("step", step)
         with self._checked_lock():
-            with self._changing.unheld():
+            with self._changing.not_nested():
                 self._check_open()
                 before = self._queue_newest()
                 last_row_step = min(before.progress.last_row_step, step)
@@ -233,7 +233,7 @@ class Logger:
         """
         errors = []
         with self._checked_lock():
-            with self._changing.unheld():
+            with self._changing.not_nested():
                 outboxes = self._queue_newest().outboxes
                 if self._closed:
                     outboxes = [outbox for outbox in outboxes if outbox.unwritten()]
@@ -265,7 +265,7 @@ class Logger:
         >>> json.loads(json.dumps(logger.state_dict()))["shared"]
         {'iteration': 1, 'logged_step': 100}
         """
-        with self._checked_lock(), self._changing.unheld():
+        with self._checked_lock(), self._changing.not_nested():
             state = self._queue_newest()
             progress = state.progress
             now = self._feed.clock()
@@ -301,7 +301,7 @@ class Logger:
         (3, 1)
         """
         envelope.check("Logger", state)
-        with self._checked_lock(), self._changing.unheld():
+        with self._checked_lock(), self._changing.not_nested():
             before = self._queue_newest()
             try:
                 metrics_state = {**state["extra"]["metrics"]}
@@ -345,10 +345,10 @@ class Logger:
         that has this lock may be waiting for just that one.
         """
         if not self._lock.is_held():
-            self._feed.check_unheld()
+            self._feed.refuse_nesting()
             for sink in self._sinks:
                 if isinstance(sink, FileSink):
-                    sink._lock.unheld()  # It raises if this thread is inside the sink.
+                    sink._lock.not_nested()  # It raises if this thread is inside the sink.
         return self._lock
 
     def _check_open(self) -> None:
@@ -398,7 +398,7 @@ class Logger:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no waiting rows. Its times travel as seconds ago, for another clock."""
-        with self._checked_lock(), self._changing.unheld():
+        with self._checked_lock(), self._changing.not_nested():
             progress = self._queue_newest().progress
             now = self._feed.clock()
             kept = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from tests.recipes.page import BLOCKS, PAGE
 
-LONGER = {"Stable-Baselines3": 30, "Lightning": 31}
+LONGER = {"Stable-Baselines3": 30, "Lightning": 30}
 
 
 def test_every_recipe_is_run_by_a_test():
