@@ -14,9 +14,9 @@ def main():
         print(run(*launch(2, "-m", "tests.benchmarks.ranks_job", engine)), end="")
     with tempfile.TemporaryDirectory() as cache:  # Both sides get bytecode, as after an install.
         env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
-        lines = "import rlmetrics", "import numpy, tree"
+        lines = "from rlmetrics import Metrics", "import numpy, tree"
         imports = [functools.partial(run, sys.executable, "-c", line, env=env) for line in lines]
         ours, theirs = median_times(imports, 21)
     cells = figure(1000 * ours), figure(1000 * theirs), times(theirs / ours)
-    print_row("start Python and `import rlmetrics`", "`import numpy, tree`", *cells)
+    print_row("start Python and import `Metrics`", "`import numpy, tree`", *cells)
     print("\n" + run(sys.executable, "-m", "tests.benchmarks.share_job"), end="")
