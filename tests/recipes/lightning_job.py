@@ -93,6 +93,7 @@ def fit_resume_and_test(devices, new_strategy):
     model = Model()
     trainer = new_trainer(4, strategy=new_strategy(), **options)
     trainer.fit(model, loader(28), loader(16), ckpt_path="run/epoch=0.ckpt")
+    trainer.logger = CSVLogger(".", "own", version="test")  # A spawned one starts its file anew.
     trainer.test(model, loader(8), ckpt_path="best", verbose=False)
 
 

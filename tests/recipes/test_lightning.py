@@ -36,7 +36,7 @@ def assert_fitted_resumed_and_tested(folder, steps_per_epoch):
 
 
 def assert_equals_lightnings_own(folder, rows, test_row):
-    own_rows = logged(folder, "own/4_epochs/metrics.csv")
+    own_rows = logged(folder, "own/4_epochs/metrics.csv") + logged(folder, "own/test/metrics.csv")
 
     def own(name):
         return pytest.approx([row[name] for row in own_rows if name in row])
