@@ -125,8 +125,8 @@ def on_other_back_ends():
     assert rlm.nanmean([1, 4], rlm.TorchComm(dist.new_group(backend="gloo"))) == 2.5
     with mock.patch.object(torch.xpu, "current_device", return_value=3):
         assert rlm.TorchComm(groups["xpu"])._membership.device == "xpu:3"
-    print("passed")
-    dist.destroy_process_group()
+    print("passed", flush=True)
+    os._exit(0)  # torch 2.3 can deadlock if it destroys a gloo group just after a collective.
 
 
 def on_jax(address, rank):
