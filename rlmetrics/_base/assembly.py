@@ -1,7 +1,7 @@
 """Put this rank's pieces of a value together on the host, with the weights that belong to them."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -28,14 +28,14 @@ def locate_weight(weight: Any) -> LocatedWeight:
     return share
 
 
-def is_per_element(weight: LocatedWeight) -> bool:
+def is_per_element(weight: LocatedWeight) -> TypeGuard[Weights | Share]:
     """Whether it is an array of weights, and not one number."""
     return isinstance(weight, Weights | Share) and weight.shape != ()
 
 
 def check_weight_fits(what: str, located: Any, weight: LocatedWeight) -> None:
     """Raise unless this rank has a weight for each of its values."""
-    if not isinstance(weight, Weights | Share) or weight.shape == ():
+    if not is_per_element(weight):
         return
     check_weight_shape(what, tuple(located.shape), weight.shape)
     if isinstance(weight, Share):

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, snapshot
+from rlmetrics._base.arrays import Array, check_list_depth, snapshot
 from rlmetrics._base.checks import describe
 from rlmetrics.trees import Tree, by_name, leaves
 
@@ -18,7 +18,6 @@ T = TypeVar("T")
 Row = dict[str, Any]
 Cell = float | str | Array | None  # What every built-in sink accepts.
 
-_MAX_LIST_DEPTH = 32
 _SIMPLE = frozenset({float, int, bool, str, type(None)})
 
 
@@ -77,10 +76,7 @@ def plain_value(name: str, leaf: object) -> object:
 def _is_list_with_none(name: str, value: object, depth: int = 0) -> bool:
     if not isinstance(value, list | tuple):
         return False
-    if depth > _MAX_LIST_DEPTH:
-        raise ValueError(
-            f"{name!r} nests over {_MAX_LIST_DEPTH} lists deep. Does it contain itself?"
-        )
+    check_list_depth(repr(name), depth)
     # Every inner list is visited, even after a None, so that a cycle is always refused.
     inner_lists = (item for item in value if isinstance(item, list | tuple))
     found_inside = [_is_list_with_none(name, item, depth + 1) for item in inner_lists]
