@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlmetrics._base.arrays import BLOCK, Array
-from rlmetrics._base.summary import Summary
+from rlmetrics._base.summary import Summary, pool
 from rlmetrics.moments import Moments
 
 # Up to this many values, numpy's cost for each call outweighs its cost for each value.
@@ -123,17 +123,13 @@ def mean_and_std(first: Moments, second: Moments) -> tuple[Array, Array] | None:
     # `argmin` is several times faster than `min` on a short array.
     if not shape or not len(weight) or weight.item(weight.argmin()) < 2:
         return None
-    offset = heavy.offset
-    squares = heavy.squares
     if second._seen:
-        # This is `summary.pool` without its move of the centre, which only a later merge needs.
         light = second._summary
         weight = heavy.weight + light.weight
-        gap = (light.centre - heavy.centre) + (light.offset - heavy.offset)
-        move = gap * (light.weight / weight)
-        offset = heavy.offset + move
-        squares = heavy.squares + light.squares + move * gap * heavy.weight
-    mean = heavy.centre + offset
+        mean, _, squares = pool(heavy, light, light.weight / weight)  # Its centre is the mean.
+    else:
+        mean = heavy.centre + heavy.offset
+        squares = heavy.squares
     std = np.sqrt(squares / weight)
     if len(shape) == 1:
         return mean, std
