@@ -13,7 +13,7 @@ from rlmetrics._base.checks import check_callable, describe
 from rlmetrics._base.compiling import uncompiled
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.ledger import Ledger, with_worker_renamed
-from rlmetrics._reduction.names import NONE, Key
+from rlmetrics._reduction.names import NONE, Key, KeysBySource
 from rlmetrics._reduction.nested_rules import advice_on_rules
 from rlmetrics._reduction.partial import Partial, Source, check_same_rules, new_keys, unpack
 from rlmetrics._reduction.reading import check_step
@@ -130,13 +130,12 @@ class Metrics:
     def _claim_for_call(self, keys: list[Key]) -> None:
         self._claim_names([("in this call", keys)])
 
-    def _claim_names(self, keys_by_source: Sequence[tuple[str, list[Key]]]) -> None:
+    def _claim_names(self, keys_by_source: KeysBySource) -> None:
         """Claim the names of new keys, or raise if they clash with one that is in use."""
-        clashes = (self.__state.names.try_claim(keys, where) for where, keys in keys_by_source)
-        if any(clashes):  # Perhaps only with a name that has gone.
+        clash = self.__state.names.try_claim_all(keys_by_source)
+        if clash:  # Perhaps only with a name that has gone.
             self.__state = worker.with_fresh_names(self.__state)
-            for where, keys in keys_by_source:
-                self.__state.names.claim(keys, where)
+            self.__state.names.claim_all(keys_by_source)
 
     def timer(self, name: str) -> Timer:
         """Return a context manager and decorator that adds the seconds spent.

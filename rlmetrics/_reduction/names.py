@@ -1,6 +1,6 @@
 """Keys, and the one check that their names do not clash in a result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rlmetrics.trees import Path, name_of, same_name_error
@@ -28,6 +28,9 @@ class Key(NamedTuple):
     @property
     def result_path(self) -> Path:
         return self.path if self.view is None else (*self.path, self.view)
+
+
+KeysBySource = Sequence[tuple[str, list[Key]]]  # Each with its `where`, such as "on rank 2".
 
 
 class _Claim(NamedTuple):
@@ -59,6 +62,18 @@ class Names:
             if clash := self._try_claim(key.path, key.kind, where):
                 return clash
             if key.view is not None and (clash := self._try_claim(key.result_path, _VIEW, where)):
+                return clash
+        return None
+
+    def claim_all(self, keys_by_source: KeysBySource) -> None:
+        """`claim` the keys of each source in turn."""
+        if clash := self.try_claim_all(keys_by_source):
+            raise clash
+
+    def try_claim_all(self, keys_by_source: KeysBySource) -> ValueError | None:
+        """As `claim_all`, but return the error."""
+        for where, keys in keys_by_source:
+            if clash := self.try_claim(keys, where):
                 return clash
         return None
 

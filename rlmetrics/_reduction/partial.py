@@ -84,9 +84,7 @@ def pool(rules: Rules, carried: Ledger, ranks: Sequence[Partial]) -> Ledger:
     for source in sources:
         check_same_rules(ranks[0]._labels, "on rank 0", source, all_keys)
     total = unpack(rules, sources)
-    names = Names()
-    for where, keys in keys_by_source:
-        names.claim(keys, where)
+    Names().claim_all(keys_by_source)
     return total
 
 
