@@ -42,6 +42,4 @@ class Feed(NamedTuple):
     has_comm: bool  # False if the user gave None.
     clock: Callable[[], float]
     reduce: Reduce
-    refuse_nesting: Callable[
-        [], object
-    ]  # Raises RuntimeError if this thread is inside the Metrics.
+    refuse_nesting: Callable[[], object]  # Raises if this thread is inside the Metrics.
