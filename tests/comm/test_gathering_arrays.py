@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.support import need, need_installed, pickled, run, shared_error
+from tests.support.devices import cuda
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -34,9 +35,9 @@ class Wire:
     size = 1
 
     def allgather(self, obj):
-        pickled = pickle.dumps(obj)
-        self.bytes = len(pickled)
-        return [pickle.loads(pickled)]
+        data = pickle.dumps(obj)
+        self.bytes = len(data)
+        return [pickle.loads(data)]
 
 
 def bytes_sent(items):
@@ -176,10 +177,8 @@ def test_unusual_tensors_come_back(torch):
         assert repr(gathered(quantized[:2])) == repr(plainly_pickled(quantized[:2]))
 
 
-def test_a_tensor_comes_back_on_its_device(torch):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    tensor = torch.arange(4.0, device="cuda")
+def test_a_tensor_comes_back_on_its_device():
+    tensor = cuda().put([0.0, 1.0, 2.0, 3.0])
     assert_as_plainly_pickled(tensor)
     assert_as_plainly_pickled(list(tensor))
 

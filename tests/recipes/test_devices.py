@@ -9,12 +9,50 @@ import pytest
 import rlmetrics as rlm
 from tests.recipes.page import job, recipe
 from tests.support import need, need_installed, needs_process_groups
+from tests.support.devices import lazy
 
 
-@needs_process_groups
+class Counters:
+    """Two envs that observe their episode's time. The episodes last 2 and 3 steps."""
+
+    def __init__(self, device):
+        self.time = device.put([0.0, 0.0])
+        self.lengths = device.put([2.0, 3.0])
+        self.actions = []
+
+    def step(self, action):
+        torch = need("torch")
+        self.actions.append(action)
+        terminated = self.time + 1 == self.lengths
+        self.time = torch.where(terminated, torch.zeros_like(self.time), self.time + 1)
+        return self.time[:, None], 10 * self.lengths, terminated, torch.zeros_like(terminated)
+
+
+def two_rollouts(horizon):
+    device = lazy()
+    env = Counters(device)
+    metrics = rlm.Metrics({"return": rlm.Concat()})
+    rollout = recipe(
+        "A simulator on a GPU",
+        env=env,
+        policy=lambda scaled: scaled,
+        horizon=horizon,
+        metrics=metrics,
+        normalizer=rlm.Normalizer(1),
+        episodes=rlm.Episodes(2, autoreset="same_step"),
+    )["rollout"]
+    with device.reads() as reads:
+        rollout(rollout(env.time[:, None]))
+    return {
+        "reads": len(reads),
+        "returns": metrics.reduce()["episode"]["return"].tolist(),
+        "scaled": device.torch.stack(env.actions).cpu().flatten().tolist(),
+    }
+
+
 def test_a_simulator_is_read_once_for_each_rollout():
-    need_installed("torch")
-    short, long = json.loads(job("simulator"))
+    short = two_rollouts(6)
+    long = two_rollouts(18)
     assert 0 < short["reads"] == long["reads"]
     assert short["returns"] == [40, 90, 40, 40, 90] * 2
     times = (np.arange(6)[:, None] % [2, 3]).ravel()

@@ -2,7 +2,6 @@
 
 import contextlib
 import cProfile
-import pickle
 import pstats
 import random
 from unittest import mock
@@ -24,7 +23,7 @@ from rlmetrics._reduction import (
     partial,
 )
 from rlmetrics._stateful import backlog, fast_tables
-from tests.support import INF, NAN, Clock, assert_same, need
+from tests.support import INF, NAN, Clock, assert_same, need, pickled
 
 REDUCERS = [
     *(rlm.Mean(), rlm.Min(), rlm.Max(), rlm.Sum(), rlm.Last(), rlm.Stats(), rlm.Rate()),
@@ -121,7 +120,7 @@ def outcomes(rules, calls):
         attempt(metrics.add, tree, weight=weight, step=step)
         attempt(worker.add, tree, weight=weight, step=step)
         if index % 2 == 0:
-            drains.append(pickle.loads(pickle.dumps(worker.drain())))
+            drains.append(pickled(worker.drain()))
         if index % 9 == 0 or index == len(calls):
             attempt(metrics.merge, *drains)
             drains.clear()
@@ -202,7 +201,7 @@ def test_the_means_of_many_partials_equal_those_merged_one_by_one(drains):
         partials = []
         for index, (keys, value) in enumerate(drains):
             worker.add(dict.fromkeys(keys, value), weight=index)
-            partials.append(pickle.loads(pickle.dumps(worker.drain())))
+            partials.append(pickled(worker.drain()))
         driver.merge(*partials)
         return driver.reduce()
 

@@ -12,11 +12,9 @@ import pytest
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import NAN, Clock, assert_same, need, needs_fork, scenario
+from tests.support import NAN, Clock, assert_same, need, needs_fork, pickled, scenario
 
-each_way = pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
-)
+each_way = pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 
 
 class Frozen(Count):
@@ -72,7 +70,7 @@ def test_copies_are_separate_workers(duplicate):
 
 def test_a_timer_goes_with_its_copy():
     metrics = rlm.Metrics(clock=Clock())
-    twin, timer = pickle.loads(pickle.dumps((metrics, metrics.timer("t"))))
+    twin, timer = pickled((metrics, metrics.timer("t")))
     with timer:
         pass
     assert (metrics.reduce(), twin.reduce()) == ({}, {"t": 0})

@@ -5,7 +5,6 @@ import contextlib
 import copy
 import gc
 import itertools
-import pickle
 import tracemalloc
 import weakref
 from unittest import mock
@@ -19,7 +18,7 @@ import rlmetrics as rlm
 from rlmetrics._stateful import backlog
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import IN_CI, NAN, Clock, assert_same, need, shared_error
+from tests.support import IN_CI, NAN, Clock, assert_same, need, pickled, shared_error
 from tests.support.devices import cuda, jax_cpu, lazy
 from tests.support.interrupts import interrupt_at
 from tests.support.scenario import RULES
@@ -156,7 +155,7 @@ def test_a_bad_weight_drops_its_call_alone_and_raises_once(device, bad, call):
     restored = rlm.Metrics()
     restored.load_state_dict(metrics.state_dict())
     assert metrics.peek() == restored.reduce() == {"x": 2}
-    for each in (copy.deepcopy(metrics), pickle.loads(pickle.dumps(metrics)), metrics):
+    for each in (copy.deepcopy(metrics), pickled(metrics), metrics):
         with pytest.raises(ValueError, match="with 'x', 'a/b' was dropped: weight must be finite"):
             call(each)
         assert each.reduce() == {"x": 2}
@@ -221,7 +220,8 @@ def test_a_huge_host_array_behind_a_waiting_call_is_not_copied_and_waits_for_not
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
-    assert (reads, peak < huge.nbytes / 10) == ([], True)
+    assert reads == []
+    assert peak < huge.nbytes / 10
     assert metrics.reduce() == {"x": {"mean": pytest.approx(2), "last": 3}}
 
 

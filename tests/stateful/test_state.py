@@ -1,6 +1,5 @@
 import io
 import json
-import pickle
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from tests.support import (
     CutOffComm,
     assert_same,
     need,
+    pickled,
     scenario,
     shared_error,
     through_json,
@@ -38,7 +38,7 @@ def test_a_state_survives_json_pickle_and_torch():
     state, file = busy_metrics().state_dict(), io.BytesIO()
     torch.save(state, file)
     by_torch = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert state == by_torch == pickle.loads(pickle.dumps(state)) == through_json(state)
+    assert state == by_torch == pickled(state) == through_json(state)
     restored = rlm.Metrics(scenario.RULES, clock=Clock())
     restored.load_state_dict(by_torch)
     assert_same(restored.reduce(), busy_metrics().reduce(), tolerance=0)

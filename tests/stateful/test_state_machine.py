@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.support import NAN, CutOffComm, assert_same, scenario, through_json
+from tests.support import NAN, CutOffComm, assert_same, pickled, scenario, through_json
 
 SIZE = 3
 VIEWS = ("stats", "window", "concat", "lifetime", "last")
@@ -192,7 +192,7 @@ class RanksAndActors(Ranks):
         actor = self.build()
         for call in calls:
             self.record(actor, rank, *call)
-        self.metrics[rank].merge(pickle.loads(pickle.dumps(actor.drain())))
+        self.metrics[rank].merge(pickled(actor.drain()))
 
     @rule(sender=ranks, receiver=ranks)
     def drain_into_a_rank(self, sender, receiver):
