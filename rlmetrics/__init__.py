@@ -6,7 +6,7 @@ Each name loads at its first use, so the small functions come without the rest.
 
 from typing import TYPE_CHECKING
 
-from rlmetrics._base.lazy import load_on_first_use
+from rlmetrics._base import load_on_first_use
 
 __version__ = "0.3.0"
 

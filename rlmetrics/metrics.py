@@ -11,17 +11,17 @@ from typing import Any, SupportsInt, TypeVar
 from rlmetrics._base.arrays import Values
 from rlmetrics._base.checks import check_callable, describe
 from rlmetrics._base.compiling import uncompiled
+from rlmetrics._engine import states
+from rlmetrics._engine.lock import Lock, watch_forks
+from rlmetrics._engine.rules import NONE, Key, KeysBySource
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.ledger import Ledger, with_worker_renamed
-from rlmetrics._reduction.names import NONE, Key, KeysBySource
 from rlmetrics._reduction.nested_rules import advice_on_rules
 from rlmetrics._reduction.partial import Partial, Source, check_same_rules, new_keys, unpack
 from rlmetrics._reduction.reading import check_step
 from rlmetrics._reduction.rules import Rule, Rules, View, label_of
-from rlmetrics._stateful import codec, envelope, forks, pooling, saving, worker
-from rlmetrics._stateful.feed import Box, Feed, Finish, LinkedState
+from rlmetrics._stateful import pooling, saving, worker
 from rlmetrics._stateful.history import History
-from rlmetrics._stateful.locks import Lock
 from rlmetrics._stateful.timer import Timer
 from rlmetrics._stateful.worker import Interval, State
 from rlmetrics.comm.protocol import Communicator, LocalComm, check_travels, resolve
@@ -29,6 +29,7 @@ from rlmetrics.reducers.base import MERGED_BACK
 from rlmetrics.trees import Tree, plain_key
 
 T = TypeVar("T")
+N = TypeVar("N")
 
 # The attributes that a copy builds anew. It takes all others along, a subclass's among them.
 _REBUILT = ("_Metrics__state", "_worker_number", "_lock", "_outer_lock")
@@ -87,7 +88,7 @@ class Metrics:
         # `add` takes the inner lock only, so it goes on while `reduce` waits for other ranks.
         self._outer_lock = Lock("Metrics")
         self._lock = Lock("Metrics")
-        forks.watch(self)
+        watch_forks(self)
 
     def _empty_state(self, rules: Rules, history: History) -> State:
         interval = Interval(Ledger(), self._clock())
@@ -177,12 +178,27 @@ class Metrics:
         >>> metrics.reduce(), metrics.reduce()
         ({'loss': 2.0}, {})
         """
-        box = Box[dict[Any, Any]]({})
-        self._reduce("Metrics.reduce", _no_note, lambda results, nans, notes: results, box)
-        return box.value
+        ended: list[dict[Any, Any]] = []
+        self._reduce("Metrics.reduce", _no_note, lambda results, nans, notes: results, ended.append)
+        return ended[0]
 
-    def _reduce(self, name: str, note: Callable[[], Any], finish: Finish[T], box: Box[T]) -> None:
-        """The work of `reduce` and of `Logger.log`, as `feed.Reduce` describes it."""
+    def _reduce(
+        self,
+        name: str,
+        note: Callable[[], N],
+        finish: Callable[[dict[Any, Any], dict[str, int], list[N]], T],
+        keep: Callable[[T], None],
+    ) -> None:
+        """The work of `reduce` and of `Logger.log`.
+
+        Args:
+            name: That of the collective call, for errors.
+            note: Gives what this rank sends with its values. Its error is raised on all ranks.
+            finish: Gets the results, the count of NaN for each name, and every rank's note. If it
+                raises, the values stay.
+            keep: Gets what `finish` returned, in the step that ends the interval. It must be
+                written in C, as a list's `append` is, so that no signal comes between the two.
+        """
         with self._outer():
             try:
                 with self._lock:
@@ -195,9 +211,8 @@ class Metrics:
                 self._warn_of_nested_rules(total, stacklevel=4)
                 value = finish(results, dict(total.nans), [message.note for message in messages])
                 with self._lock:
-                    # No signal can come between two assignments, so these are one step.
                     self.__state = worker.reduce_ended(self.__state, total, carried, rounds)
-                    box.value = value
+                    keep(value)
             except BaseException:
                 with self._lock:
                     self._undo_reduce()
@@ -335,8 +350,8 @@ class Metrics:
         {'loss': 0.5}
         """
         with self._outer(), self._lock:
-            parts = saving.save(self._fold_backlog(), self._clock(), codec.encode)
-        return envelope.seal("Metrics", self._comm, **parts)
+            parts = saving.save(self._fold_backlog(), self._clock(), states.encode)
+        return states.seal("Metrics", self._comm, **parts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace everything with a saved state. Every rank must load one from the same moment.
@@ -352,16 +367,10 @@ class Metrics:
         >>> metrics.reduce()
         {}
         """
-        envelope.check("Metrics", state)
+        states.check("Metrics", state)
         loaded = saving.from_state_dict(state, self.__state.rules, self._comm, self._clock())
-        # Any state gets a link, so that no `if` comes between the two assignments below.
-        link = state if isinstance(state, LinkedState) else LinkedState(state, Box(None), None)
         with self._outer(), self._lock:
-            self.__state = loaded  # With the next line, this is one step.
-            link.box.value = link.value
-
-    def _feed(self) -> Feed:
-        return Feed(self._comm, self._has_comm, self._clock, self._reduce, self._outer)
+            self.__state = loaded
 
     def __getstate__(self) -> dict[str, Any]:
         check_travels(self._comm)
@@ -380,7 +389,7 @@ class Metrics:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Metrics:
         memo[id(self._comm)] = self._comm
-        return envelope.deep_copy(self, self._copy_state(), memo)
+        return states.deep_copy(self, self._copy_state(), memo)
 
     def _after_fork(self) -> None:
         self._worker_number = _new_worker_number()

@@ -11,8 +11,8 @@ import numpy as np
 
 from rlmetrics._base import scan, summary
 from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats
-from rlmetrics._base.assembly import read_own_values
 from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
+from rlmetrics._base.shards import read_own_values
 from rlmetrics._base.shares import Share, locate
 from rlmetrics._base.summary import Field, Summary
 from rlmetrics._base.weights import Weight, Weights, check_weight, check_weight_shape, spread

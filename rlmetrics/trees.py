@@ -69,6 +69,28 @@ def _field_names(cls: Any) -> list[str] | None:
     return None
 
 
+def is_mask(key: object, siblings: Mapping[Any, Any]) -> bool:
+    """Whether `siblings[key]` is there, and is the mask of another entry.
+
+    Gymnasium's vector infos have an array of bools `_key` beside each `key`, to say which envs
+    gave it.
+    """
+    if not isinstance(key, str) or not key.startswith("_"):
+        return False
+    if key not in siblings or not _holds_bools(siblings[key]):
+        return False
+    name = key.removeprefix("_")
+    # The mask of the key 3 is "_3". A TensorDict iterates over its batch, not over its keys.
+    return name in siblings or name in map(str, siblings.keys())
+
+
+def _holds_bools(value: object) -> bool:
+    """Whether it is any framework's array of bools. This reads nothing from a device."""
+    dtype = getattr(value, "dtype", None)
+    # A framework has either numpy's dtypes, as JAX does, or its own, such as `torch.bool`.
+    return dtype == np.bool_ or str(dtype).endswith(".bool")
+
+
 def name_of(path: AnyPath, sep: str = "/") -> str:
     """Return the keys of `path`, joined by `sep`."""
     return sep.join(map(str, path))

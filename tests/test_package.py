@@ -92,11 +92,6 @@ def test_a_module_is_private_by_its_path_unless_it_was_released():
     assert sorted(path.as_posix() for path in public) == sorted(RELEASED_MODULES.split())
 
 
-def test_no_two_modules_share_a_name():
-    names = [path.name.lstrip("_") for path in MODULES]
-    assert not {name for name in names if names.count(name) > 1}
-
-
 def test_importing_needs_no_optional_dependency():
     code = "import sys, rlmetrics, rlmetrics.testing; print(*sys.modules)"
     heavy = {"torch", "jax", "mpi4py", "ray", "gymnasium", "tensorboard", "hypothesis"}

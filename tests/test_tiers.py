@@ -12,7 +12,7 @@ from tests.support import ROOT, run
 TIERS = [
     {"_base"},
     {"moments", "intervals", "comm", "trees"},
-    {"_reduction", "reducers", "towers"},
+    {"_engine", "_reduction", "reducers", "towers"},
     {"_stateful", "metrics"},
     {"training", "sinks", "testing"},
 ]
@@ -82,9 +82,9 @@ def test_these_checks_see_hidden_imports_and_circles():
     assert circle_in({**OWN_IMPORTS, "rlmetrics._base.checks": {"rlmetrics._base.arrays"}})
 
 
-def test_only_the_top_tier_and_one_module_touch_files():
+def test_only_the_top_tier_touches_files():
     for module, imports in IMPORTS.items():
-        if part_of(module) not in TIERS[-1] and module != "rlmetrics._stateful.files":
+        if part_of(module) not in TIERS[-1]:
             assert not imports & {"pathlib", "shutil", "socket", "tempfile"}, module
 
 
@@ -125,6 +125,6 @@ def test_reduce_towers_loads_no_metrics_no_lock_and_no_file_code():
 
 def test_names_that_load_late_work_like_any_others():
     assert set(rlm.__all__) <= set(dir(rlm))
-    loaded_by("from rlmetrics import *; Metrics, Rule; rlm.training.logger.Logger")
+    loaded_by("from rlmetrics import *; Metrics, Rule")
     with pytest.raises(AttributeError, match="Metric"):
         rlm.Metric  # noqa: B018

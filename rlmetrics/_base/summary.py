@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlmetrics._base.arrays import Array, as_float, as_floats, as_python
-from rlmetrics._base.plain_tuples import stored_plain
 
 # A Python number, or in a summary of columns a flat array with one entry for each column.
 Field = Any
@@ -16,7 +15,6 @@ Field = Any
 _ROUNDING_OF_WEIGHTS = 1e-6
 
 
-@stored_plain
 class Summary(NamedTuple):
     """The moments and extrema of some values.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import BLOCK, Array, as_floats, as_rows
 from rlmetrics._base.weights import Block, Weight, Weights, present_blocks, spread
-from rlmetrics._reduction.names import NONE, STRING, Key
+from rlmetrics._engine.rules import NONE, STRING, Key
 from rlmetrics._reduction.rules import Leaf, View
 from rlmetrics.reducers._ages import Newest
 from rlmetrics.reducers.base import NO_STEP, Form, merge_all

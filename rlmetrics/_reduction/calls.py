@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rlmetrics._base.arrays import as_array
 from rlmetrics._base.weights import Weight, Weights, check_weight_shape
-from rlmetrics._reduction.names import NONE, STRING
+from rlmetrics._engine.rules import NONE, STRING
 from rlmetrics._reduction.rules import Leaf
 from rlmetrics._reduction.walking import Walk
 

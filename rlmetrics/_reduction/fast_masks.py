@@ -1,8 +1,8 @@
 """Accelerator: where a call must be copied anyway, copy only the values that its mask selects."""
 
 from rlmetrics._base.weights import Weights, spread
+from rlmetrics._engine.rules import NUMBER
 from rlmetrics._reduction.calls import Call
-from rlmetrics._reduction.names import NUMBER
 
 
 def selected(call: Call) -> Call | None:

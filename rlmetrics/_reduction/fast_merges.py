@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlmetrics._reduction.names import Key
+from rlmetrics._engine.rules import Key
 
 
 def by_key(all_partials: Sequence[Mapping[Key, Any]]) -> dict[Key, Sequence[Any]] | None:

@@ -15,9 +15,9 @@ from rlmetrics._base.arrays import (
     widen,
 )
 from rlmetrics._base.weights import Weight, Weights
+from rlmetrics._engine.rules import NUMBER
 from rlmetrics._reduction.batches import Folded
 from rlmetrics._reduction.columns import Column
-from rlmetrics._reduction.names import NUMBER
 
 _NUMBERS = "numbers"
 _SMALL = 2048  # An array with more elements is worth a batch of its own.

@@ -6,7 +6,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import NUMBER_TYPES
 from rlmetrics._base.frameworks import framework_of
-from rlmetrics._reduction.names import NUMBER
+from rlmetrics._engine.rules import NUMBER
 from rlmetrics._reduction.rules import Leaf
 from rlmetrics._reduction.walking import Walk, kind_of
 from rlmetrics.trees import Path, children, plain_key

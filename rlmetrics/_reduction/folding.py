@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlmetrics._base.checks import in_context
+from rlmetrics._engine.rules import Key
 from rlmetrics._reduction import fast_columns, fast_means, fast_runs
 from rlmetrics._reduction.batches import Folded, fold_value
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.columns import Column, columns_of
 from rlmetrics._reduction.ledger import Ledger
-from rlmetrics._reduction.names import Key
 from rlmetrics.reducers.base import merge_all
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from rlmetrics._base.checks import in_context
+from rlmetrics._engine.rules import Key
 from rlmetrics._reduction import fast_merges
-from rlmetrics._reduction.names import Key
 from rlmetrics._reduction.rules import Rules
 from rlmetrics.reducers.base import Form, merge_all
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from rlmetrics._reduction.names import NONE, NUMBER, Key
-from rlmetrics._reduction.patterns import compile_pattern, has_wildcard
+from rlmetrics._engine.rules import NONE, NUMBER, Key, compile_pattern, has_wildcard
 from rlmetrics._reduction.rules import Rule, Rules
 from rlmetrics.trees import Path, name_of
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlmetrics._base.plain_tuples import without_names
+from rlmetrics._engine.rules import NUMBER, Key, Names
 from rlmetrics._reduction.ledger import Ledger, merge, with_worker_renamed
-from rlmetrics._reduction.names import NUMBER, Key, Names
 from rlmetrics._reduction.rules import Labels, Rules, label_for
 from rlmetrics.reducers.base import MERGED_BACK, THIS_WORKER
 

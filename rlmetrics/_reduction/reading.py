@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from rlmetrics._base.arrays import Values
-from rlmetrics._base.assembly import LocatedWeight, is_per_element, locate_weight
 from rlmetrics._base.checks import whole_number
+from rlmetrics._base.shards import LocatedWeight, is_per_element, locate_weight
 from rlmetrics._base.shares import Ranks, Share, has_remote_array
+from rlmetrics._engine.rules import Key
 from rlmetrics._reduction import fast_scalars
 from rlmetrics._reduction.calls import Call, host_call
 from rlmetrics._reduction.fast_walk import KnownLeaves
-from rlmetrics._reduction.names import Key
 from rlmetrics._reduction.remote import RemoteCall, remote_call
 from rlmetrics._reduction.rules import Rules
 from rlmetrics._reduction.walking import Walk, walk

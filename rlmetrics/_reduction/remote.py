@@ -7,18 +7,18 @@ import numpy as np
 
 from rlmetrics._base.adapter import Framework
 from rlmetrics._base.arrays import NUMBER_TYPES, Array, as_array
-from rlmetrics._base.assembly import (
+from rlmetrics._base.frameworks import framework_of
+from rlmetrics._base.shards import (
     LocatedWeight,
     assemble_weight,
     check_weight_fits,
     is_per_element,
     own_values,
 )
-from rlmetrics._base.frameworks import framework_of
 from rlmetrics._base.shares import Ranks, Share, as_share, locate
 from rlmetrics._base.weights import Weights
+from rlmetrics._engine.rules import NONE, NUMBER, STRING
 from rlmetrics._reduction.calls import Call, host_call, host_value
-from rlmetrics._reduction.names import NONE, NUMBER, STRING
 from rlmetrics._reduction.rules import Leaf, Rules
 from rlmetrics._reduction.walking import Walk
 from rlmetrics.reducers.base import Form

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from rlmetrics._base.arrays import as_python
 from rlmetrics._base.checks import in_context
+from rlmetrics._engine.rules import NONE
 from rlmetrics._reduction.ledger import Ledger, merge
-from rlmetrics._reduction.names import NONE
 from rlmetrics._reduction.rules import Rules
 from rlmetrics.trees import nest
 

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from rlmetrics._base.checks import describe
-from rlmetrics._reduction.names import NONE, NUMBER, STRING, Key
-from rlmetrics._reduction.patterns import compile_pattern
+from rlmetrics._engine.rules import NONE, NUMBER, STRING, Key, compile_pattern
 from rlmetrics.reducers.base import Form, Reducer, Traits, hidden_settings
 from rlmetrics.reducers.basic import Max, Mean, Min
 from rlmetrics.reducers.recent import Last

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from rlmetrics._reduction.names import NONE, NUMBER, STRING
+from rlmetrics._engine.rules import NONE, NUMBER, STRING
 from rlmetrics._reduction.rules import Leaf, Rules
 from rlmetrics.trees import leaves
 

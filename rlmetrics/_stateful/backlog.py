@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlmetrics._base.arrays import Shape
+from rlmetrics._engine.rules import Key
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.folding import fold
 from rlmetrics._reduction.ledger import Ledger, merge
-from rlmetrics._reduction.names import Key
 from rlmetrics._reduction.remote import RemoteCall, fetch_or_drop
 from rlmetrics._reduction.rules import Rules
 from rlmetrics._stateful.fast_tables import Table, Tables

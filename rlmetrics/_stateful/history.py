@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlmetrics._stateful.envelope import check_same_history
+from rlmetrics._engine.states import check_same_history
 
 
 class History(NamedTuple):

@@ -8,9 +8,9 @@ from rlmetrics._base.arrays import Shape, check_row_shapes
 from rlmetrics._base.checks import in_context
 from rlmetrics._base.shares import Share
 from rlmetrics._base.weights import present_blocks
+from rlmetrics._engine.rules import Key
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.ledger import Ledger, check_rows
-from rlmetrics._reduction.names import Key
 from rlmetrics._reduction.remote import RemoteCall
 from rlmetrics._reduction.rules import Rules
 from rlmetrics.reducers.base import Form

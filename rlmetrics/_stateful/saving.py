@@ -5,10 +5,10 @@ from typing import Any
 
 from rlmetrics._base.checks import in_context
 from rlmetrics._base.plain_tuples import without_names
+from rlmetrics._engine import states
+from rlmetrics._engine.rules import NUMBER, Key
 from rlmetrics._reduction.ledger import Ledger
-from rlmetrics._reduction.names import NUMBER, Key
 from rlmetrics._reduction.rules import TEXT_OF_KIND, Rules, View, label_of
-from rlmetrics._stateful import codec, envelope
 from rlmetrics._stateful.history import History
 from rlmetrics._stateful.worker import Interval, State, new_state
 from rlmetrics.comm.protocol import Communicator
@@ -41,12 +41,12 @@ def from_state_dict(
     """The state for this rank, from a state dict whose envelope has been checked."""
     shared = saved["shared"]
     _check_rules_fit(rules, [*shared["keys"], *saved["local"]])
-    carried = _load_ledger(shared["keys"], codec.decode)
-    interval = _load_interval(saved, now, codec.decode)
-    if not envelope.owns(saved, comm):
+    carried = _load_ledger(shared["keys"], states.decode)
+    interval = _load_interval(saved, now, states.decode)
+    if not states.owns(saved, comm):
         interval = Interval(Ledger(), interval.since)
-    envelope.warn_if_inexact(saved, comm, "reduce or log", stacklevel=4)
-    history = History(shared["rounds"], loaded=envelope.digest(shared))
+    states.warn_if_inexact(saved, comm, "reduce or log", stacklevel=4)
+    history = History(shared["rounds"], loaded=states.digest(shared))
     return new_state(rules, comm, carried, interval, history, dict(shared["skipped_nans"]))
 
 

@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from rlmetrics._engine.rules import NUMBER, Key, Names
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.folding import fold
 from rlmetrics._reduction.ledger import Ledger, check_rows, merge
-from rlmetrics._reduction.names import NUMBER, Key, Names
 from rlmetrics._reduction.reading import Reader
 from rlmetrics._reduction.remote import RemoteCall, fetch_now
 from rlmetrics._reduction.rules import Rules

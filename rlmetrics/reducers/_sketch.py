@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rlmetrics._base.arrays import Array
-from rlmetrics._base.plain_tuples import stored_plain
 
 MOST_EXACT = 1024
 
@@ -17,7 +16,6 @@ _WIDTH = math.log((1 + _ACCURACY) / (1 - _ACCURACY))  # Of a bucket, on the log 
 _BIAS = 40_000  # Lifts the bucket of the smallest float above 0, so that codes sort as values do.
 
 
-@stored_plain
 class Sketch(NamedTuple):
     """The partial of `Quantiles`."""
 

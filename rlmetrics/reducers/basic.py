@@ -211,13 +211,13 @@ class Stats(Reducer):
         return f"{type(self).__name__}(ddof={self._ddof})"
 
     def empty(self) -> Any:
-        return summary.EMPTY
+        return tuple(summary.EMPTY)
 
     def partial(self, values: Array, weights: Array | None) -> Any:
-        return summary.of_values(values, weights)
+        return tuple(summary.of_values(values, weights))
 
     def merge(self, left: Any, right: Any) -> Any:
-        return summary.merge(summary.Summary(*left), summary.Summary(*right))
+        return tuple(summary.merge(summary.Summary(*left), summary.Summary(*right)))
 
     def result(self, partial: Any) -> dict[str, Any]:
         pooled = summary.Summary(*partial)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,17 +38,19 @@ class Quantiles(Reducer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self._qs))})"
 
-    def empty(self) -> Sketch:
-        return Sketch(below=0, above=0, low=np.inf, high=-np.inf, items=np.empty(0), counts=None)
+    def empty(self) -> Any:
+        return tuple(
+            Sketch(below=0, above=0, low=np.inf, high=-np.inf, items=np.empty(0), counts=None)
+        )
 
-    def partial(self, values: Array, weights: Array | None) -> Sketch:
-        return sketch_of(as_floats(values))
+    def partial(self, values: Array, weights: Array | None) -> Any:
+        return tuple(sketch_of(as_floats(values)))
 
-    def merge(self, left: Sketch, right: Sketch) -> Sketch:
+    def merge(self, left: Any, right: Any) -> Any:
         return self._merge_many([left, right])
 
-    def result(self, partial: Sketch) -> dict[str, float]:
+    def result(self, partial: Any) -> dict[str, float]:
         return dict(zip(self._keys, quantiles_of(Sketch(*partial), self._qs)))
 
-    def _merge_many(self, partials: Sequence[Sketch]) -> Sketch:
-        return merge_sketches([Sketch(*partial) for partial in partials])
+    def _merge_many(self, partials: Sequence[Any]) -> Any:
+        return tuple(merge_sketches([Sketch(*partial) for partial in partials]))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, SupportsInt
 
 from rlmetrics._base.checks import whole_number
-from rlmetrics._stateful import files, forks
-from rlmetrics._stateful.locks import Lock
+from rlmetrics._engine.lock import Lock, watch_forks
+from rlmetrics.sinks import _files as files
 from rlmetrics.sinks._rows import Row, as_cell, convert_row, warn_left_out
 from rlmetrics.sinks._segments import (
     Cut,
@@ -66,7 +66,7 @@ class FileSink(abc.ABC):
         """Make what a pickle leaves out."""
         self._lock = Lock(type(self).__name__)
         self._forget_files()
-        forks.watch(self)
+        watch_forks(self)
 
     def _forget_files(self) -> None:
         """Know as little of the files as a new sink does. A copy must, since they may change."""

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlmetrics._stateful import files
+from rlmetrics.sinks import _files as files
 from rlmetrics.sinks._file_sink import Contents, FileSink, UnsafeLogError
 from rlmetrics.sinks._lines import FormatError, Lines, missing_end, read_lines
 from rlmetrics.sinks._rows import to_utf8

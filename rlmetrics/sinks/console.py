@@ -9,7 +9,7 @@ import time
 from typing import Any, NamedTuple, SupportsInt, TextIO
 
 from rlmetrics._base.checks import describe, whole_number
-from rlmetrics._stateful import envelope
+from rlmetrics._engine import states
 from rlmetrics.sinks._console_table import format_table
 from rlmetrics.sinks._rows import Cell, as_table_cell, convert_row, warn_left_out
 from rlmetrics.trees import Tree
@@ -135,7 +135,7 @@ class Console:
     def __deepcopy__(self, memo: dict[int, Any]) -> Console:
         if isinstance(self._file, io.TextIOWrapper):  # An open file cannot be copied, only shared.
             memo[id(self._file)] = self._file
-        return envelope.deep_copy(self, self.__getstate__(), memo)
+        return states.deep_copy(self, self.__getstate__(), memo)
 
     def __repr__(self) -> str:
         if self._file is None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._stateful import files
+from rlmetrics.sinks import _files as files
 from rlmetrics.sinks._csv_body import copy_with_header, parse_body
 from rlmetrics.sinks._csv_header import Header, new_header, parse_header
 from rlmetrics.sinks._csv_syntax import (

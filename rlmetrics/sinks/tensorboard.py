@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmetrics._base.checks import import_optional
-from rlmetrics._stateful import files
+from rlmetrics.sinks import _files as files
 from rlmetrics.sinks._event_values import summary_value
 from rlmetrics.sinks._events import frame, read_frames
 from rlmetrics.sinks._file_sink import Contents, FileSink

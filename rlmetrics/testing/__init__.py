@@ -5,7 +5,7 @@ Each name loads at its first use. Only the strategies need Hypothesis.
 
 from typing import TYPE_CHECKING
 
-from rlmetrics._base.lazy import load_on_first_use
+from rlmetrics._base import load_on_first_use
 
 __all__ = [
     "check_communicator",

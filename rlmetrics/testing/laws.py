@@ -11,7 +11,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import Array, Values, as_array, as_floats, widen
 from rlmetrics._base.checks import describe
-from rlmetrics._stateful.codec import decode, encode
+from rlmetrics._engine.states import decode, encode
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.metrics import Metrics
 from rlmetrics.reducers.base import Reducer

@@ -9,10 +9,10 @@ from typing import Any
 
 from rlmetrics._base.arrays import Values
 from rlmetrics._base.checks import as_list, in_context
+from rlmetrics._engine.rules import Names
 from rlmetrics._reduction.calls import Call
 from rlmetrics._reduction.folding import fold
 from rlmetrics._reduction.ledger import Ledger, merge
-from rlmetrics._reduction.names import Names
 from rlmetrics._reduction.nested_rules import advice_on_rules
 from rlmetrics._reduction.partial import Partial, pack, pool
 from rlmetrics._reduction.reading import Reader

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlmetrics._base.arrays import Array, from_numbers
-from rlmetrics._reduction.names import NUMBER, STRING, Key, Names
+from rlmetrics._engine.rules import NUMBER, STRING, Key, Names
 from rlmetrics.training._final_infos import Column, FinalInfos
 from rlmetrics.training._ongoing import Ends
 from rlmetrics.training._steps import WHOLE_REWARD

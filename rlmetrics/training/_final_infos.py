@@ -12,9 +12,8 @@ import numpy as np
 
 from rlmetrics._base.arrays import Array, Shape, as_array
 from rlmetrics._base.checks import describe
-from rlmetrics.training._info_masks import is_mask
 from rlmetrics.training._infos import Info, Infos, shape_of
-from rlmetrics.trees import Path, check_depth, name_of
+from rlmetrics.trees import Path, check_depth, is_mask, name_of
 
 Scalar = bool | int | float | str
 Column = dict[int, Scalar]  # One info key's value, for each episode that has it.

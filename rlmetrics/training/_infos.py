@@ -11,8 +11,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import Array, Shape, as_array
 from rlmetrics._base.checks import describe
-from rlmetrics.training._info_masks import is_mask
-from rlmetrics.trees import Path, check_depth, name_of
+from rlmetrics.trees import Path, check_depth, is_mask, name_of
 
 Info = Mapping[Any, Any]
 Infos = Info | Sequence[Info] | Array

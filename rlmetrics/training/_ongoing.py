@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rlmetrics._base.arrays import Array
-from rlmetrics._reduction.names import NUMBER, Key, Names
+from rlmetrics._engine.rules import NUMBER, Key, Names
 from rlmetrics.intervals import split_evenly
 from rlmetrics.training._steps import WHOLE_REWARD, Steps
 from rlmetrics.trees import Path

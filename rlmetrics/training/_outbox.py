@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlmetrics._base.checks import whole_number
-from rlmetrics._stateful import codec
-from rlmetrics._stateful.locks import Lock, NestedCallError
+from rlmetrics._engine import states
+from rlmetrics._engine.lock import Lock, NestedCallError
 from rlmetrics.sinks._file_sink import FileSink, UnsafeLogError
 from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
 from rlmetrics.sinks._segments import Position, SavedStep, position_of
@@ -240,14 +240,14 @@ class Outbox:
             if takes_paths_as_text and isinstance(value, os.PathLike):
                 value = os.fsdecode(value)
             with contextlib.suppress(TypeError, RecursionError):
-                pairs.append([name, codec.encode(value)])
+                pairs.append([name, states.encode(value)])
         return pairs
 
 
 def _decode_rows(saved_rows: Iterable[Any], previous_step: int) -> list[QueuedRow]:
     rows = []
     for saved_step, pairs in saved_rows:
-        row = plain_row({name: codec.decode(value) for name, value in pairs})
+        row = plain_row({name: states.decode(value) for name, value in pairs})
         step = whole_number("step", saved_step, minimum=0)
         rows.append(QueuedRow(row, step, previous_step))
         previous_step = max(previous_step, step)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rlmetrics._stateful import envelope
+from rlmetrics._engine import states
 from rlmetrics.sinks._rows import Row
 
 NO_ROW = -1
@@ -43,7 +43,7 @@ class RankReport(NamedTuple):
 
 def progress_entries(progress: Progress, reports: Sequence[RankReport]) -> Row:
     """Return the entries that a Logger adds to a row, which are the same on every rank."""
-    envelope.check_same_history("Logger", [report.history for report in reports])
+    states.check_same_history("Logger", [report.history for report in reports])
     steps_taken = max(report.step for report in reports) - progress.logged_step
     interval = max(report.interval for report in reports)
     speed = math.nan

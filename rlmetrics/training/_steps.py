@@ -7,9 +7,9 @@ import numpy as np
 
 from rlmetrics._base.arrays import Array, Shape, as_array, as_floats
 from rlmetrics._base.checks import describe
-from rlmetrics.training._info_masks import is_mask, without_masks
+from rlmetrics.training._info_masks import without_masks
 from rlmetrics.training._infos import Info
-from rlmetrics.trees import Path, children, leaves, name_of
+from rlmetrics.trees import Path, children, is_mask, leaves, name_of
 
 WHOLE_REWARD: Path = ()  # The path of a reward that is not a dict of terms.
 

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, SupportsInt
 
 from rlmetrics._base.checks import check_callable, describe, whole_number
-from rlmetrics._stateful import envelope, files
-from rlmetrics._stateful.locks import Lock
+from rlmetrics._engine import states
+from rlmetrics._engine.lock import Lock
 from rlmetrics.comm.protocol import Communicator, check_travels, resolve
+from rlmetrics.sinks import _files as files
 from rlmetrics.training._process import warn_if_one_of_several
 
 _DIGITS = 12
@@ -266,7 +267,7 @@ class Checkpoints:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Checkpoints:
         memo[id(self._comm)] = self._comm  # The copy shares it.
-        return envelope.deep_copy(self, self._attributes_to_copy(), memo)
+        return states.deep_copy(self, self._attributes_to_copy(), memo)
 
 
 def _skipped_if_open() -> contextlib.suppress:

@@ -13,7 +13,7 @@ import numpy as np
 
 from rlmetrics._base.arrays import Array, Shape, Values, as_array
 from rlmetrics._base.checks import as_list, describe, whole_number
-from rlmetrics._reduction.patterns import compile_pattern
+from rlmetrics._engine.rules import compile_pattern
 from rlmetrics.training._episode_records import Record, joined_record, records_by_env
 from rlmetrics.training._final_infos import FinalInfos, read_final_infos
 from rlmetrics.training._infos import Infos, check_infos, has_other_env_ids

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsInt
 
 from rlmetrics._base.checks import as_list, check_callable, describe, whole_number
-from rlmetrics._stateful import envelope, forks
-from rlmetrics._stateful.feed import Box, LinkedState
-from rlmetrics._stateful.locks import Lock
+from rlmetrics._engine import states
+from rlmetrics._engine.lock import Lock, watch_forks
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._file_sink import FileSink
 from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
@@ -19,7 +19,7 @@ from rlmetrics.training._process import peak_memory, warn_if_one_of_several
 from rlmetrics.training._progress import Progress, RankReport, progress_entries
 from rlmetrics.trees import Tree, children
 
-_NOT_PICKLED = ("_feed", "_state_box", "_lock", "_changing")
+_NOT_PICKLED = ("_state_box", "_lock", "_changing")
 
 
 class _State(NamedTuple):
@@ -78,22 +78,22 @@ class Logger:
         self._closed = False
         self._warned_arrays: set[str] = set()
         start = whole_number("start", start, minimum=0)
-        self._feed = metrics._feed()
-        now = float(self._feed.clock())
+        now = float(self._metrics._clock())
         self._set_up(Progress(started=now, since=now, logged_step=start))
-        if not self._feed.has_comm:
+        if not self._metrics._has_comm:
             warn_if_one_of_several("Metrics")
 
     def _set_up(self, progress: Progress) -> None:
-        self._state_box = Box(_State(progress, [Outbox(sink) for sink in self._sinks]))
+        outboxes = [Outbox(sink) for sink in self._sinks]
+        self._state_box = collections.deque([_State(progress, outboxes)], maxlen=1)
         self._lock = Lock("Logger")  # Keeps other threads out, but lets a sink call back.
         self._changing = Lock("Logger")  # Refuses a signal handler while a change is half made.
-        forks.watch(self)
+        watch_forks(self)
 
     def _after_fork(self) -> None:
         """Leave the rows and rewinds that are waiting to the parent."""
-        progress = self._state_box.value.progress
-        self._state_box.value = _State(progress, [Outbox(sink) for sink in self._sinks])
+        progress = self._state_box[0].progress
+        self._state_box[0] = _State(progress, [Outbox(sink) for sink in self._sinks])
 
     def log(self, step: SupportsInt) -> dict[str, Any]:
         """Reduce the values since the last `log` to a row, and write it. Collective: one allgather.
@@ -126,7 +126,7 @@ class Logger:
     def _reduce(self, step: SupportsInt) -> Row:
         """End the interval and make its row the newest, both in one step."""
         before = self._queue_newest().progress
-        now = self._feed.clock()
+        now = self._metrics._clock()
         row: Row = {}
 
         def report() -> RankReport:
@@ -145,9 +145,9 @@ class Logger:
             row = self._build_row(results, nans, progress_entries(before, reports))
             largest = max(report.step for report in reports)
             after = before._replace(since=now, logged_step=largest, iteration=before.iteration + 1)
-            return self._state_box.value.with_row(after, row, largest)
+            return self._state_box[0].with_row(after, row, largest)
 
-        self._feed.reduce("Logger.log", report, finish, self._state_box)
+        self._metrics._reduce("Logger.log", report, finish, self._state_box.append)
         return row
 
     def _build_row(self, results: Tree, nans: dict[str, int], own_entries: Row) -> Row:
@@ -182,7 +182,7 @@ class Logger:
                 step = whole_number("step", step, minimum=0)
                 flat = plain_row(row)
                 before = self._queue_newest()  # Any row that an interrupted call left.
-                self._state_box.value = before.with_row(before.progress, flat, step)
+                self._state_box[0] = before.with_row(before.progress, flat, step)
                 self._queue_newest()  # This row.
             self._flush()
             self._warn_of_lost_arrays(flat)
@@ -214,7 +214,7 @@ class Logger:
                 outboxes = before.outboxes
                 if self._is_writer():
                     outboxes = [outbox.rewound(step) for outbox in outboxes]
-                self._state_box.value = _State(progress, outboxes)
+                self._state_box[0] = _State(progress, outboxes)
                 _discard_outboxes(before)
             self._flush(rewind_now=True)
 
@@ -268,7 +268,7 @@ class Logger:
         with self._checked_lock(), self._changing.not_nested():
             state = self._queue_newest()
             progress = state.progress
-            now = self._feed.clock()
+            now = self._metrics._clock()
             shared = {"iteration": progress.iteration, "logged_step": progress.logged_step}
             extra = {
                 "last_row_step": progress.last_row_step,
@@ -278,7 +278,7 @@ class Logger:
             }
             if state.outboxes and self._is_writer():
                 extra["sinks"] = [outbox.save(progress.last_row_step) for outbox in state.outboxes]
-        return envelope.seal("Logger", self._feed.comm, shared=shared, local=[], extra=extra)
+        return states.seal("Logger", self._metrics._comm, shared=shared, local=[], extra=extra)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the logger and its `Metrics`. Before the next row, the sinks rewind to match.
@@ -300,7 +300,7 @@ class Logger:
         >>> row["games"], row["iteration"]
         (3, 1)
         """
-        envelope.check("Logger", state)
+        states.check("Logger", state)
         with self._checked_lock(), self._changing.not_nested():
             before = self._queue_newest()
             try:
@@ -315,15 +315,15 @@ class Logger:
                     "saved with.",
                     stacklevel=2,
                 )
-            self._metrics.load_state_dict(LinkedState(metrics_state, self._state_box, after))
-            self._state_box.value = after  # A subclass of Metrics may have passed on a plain copy.
+            self._metrics.load_state_dict(metrics_state)
+            self._state_box[0] = after
             _discard_outboxes(before)
 
     def _parse_state(
         self, shared: Mapping[str, Any], extra: Mapping[str, Any]
     ) -> tuple[_State, list[str]]:
         """Return the state to switch to, and the sinks with unwritten rows that are not here."""
-        now = self._feed.clock()
+        now = self._metrics._clock()
         progress = Progress(
             started=float(now - extra["elapsed"]),
             since=float(now - extra["interval"]),
@@ -331,7 +331,7 @@ class Logger:
             iteration=whole_number("iteration", shared["iteration"]),
             last_row_step=whole_number("last_row_step", extra["last_row_step"]),
         )
-        outboxes = self._state_box.value.outboxes
+        outboxes = self._state_box[0].outboxes
         if not self._is_writer():
             return _State(progress, outboxes), []
         entries = extra.get("sinks", ())
@@ -345,7 +345,7 @@ class Logger:
         that has this lock may be waiting for just that one.
         """
         if not self._lock.is_held():
-            self._feed.refuse_nesting()
+            self._metrics._outer()
             for sink in self._sinks:
                 if isinstance(sink, FileSink):
                     sink._lock.not_nested()  # It raises if this thread is inside the sink.
@@ -357,20 +357,20 @@ class Logger:
 
     def _is_writer(self) -> bool:
         """Tell whether this is rank 0. The outboxes of other ranks stay empty."""
-        return self._feed.comm.rank == 0
+        return self._metrics._comm.rank == 0
 
     def _queue_newest(self) -> _State:
         """Put the newest row in every outbox, and return the state.
 
         Every call starts with this, which finishes the work of one that was interrupted.
         """
-        state = self._state_box.value
+        state = self._state_box[0]
         if state.newest is not None:
             if self._is_writer():
                 for outbox in state.outboxes:
                     outbox.add(state.newest)
-            self._state_box.value = _State(state.progress, state.outboxes)
-        return self._state_box.value
+            self._state_box[0] = _State(state.progress, state.outboxes)
+        return self._state_box[0]
 
     def _flush(self, *, rewind_now: bool = False) -> None:
         """Flush every outbox, and only then report what failed."""
@@ -380,7 +380,7 @@ class Logger:
         errors = []
         for index in range(len(self._sinks)):
             # Looked up each time, since a sink may call `rewind`, which replaces the outboxes.
-            outbox = self._state_box.value.outboxes[index]
+            outbox = self._state_box[0].outboxes[index]
             try:
                 outbox.flush(rewind_now=rewind_now)
             except OSError as error:
@@ -400,7 +400,7 @@ class Logger:
         """A copy has no waiting rows. Its times travel as seconds ago, for another clock."""
         with self._checked_lock(), self._changing.not_nested():
             progress = self._queue_newest().progress
-            now = self._feed.clock()
+            now = self._metrics._clock()
             kept = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
         seconds_ago = {"started": progress.elapsed(now), "since": progress.interval(now)}
         return kept | {"_progress": progress._asdict() | seconds_ago}
@@ -409,8 +409,7 @@ class Logger:
         self._warned_arrays = set()  # A pickle of an earlier release lacks it.
         vars(self).update(state)
         saved = vars(self).pop("_progress")
-        self._feed = self._metrics._feed()
-        now = self._feed.clock()
+        now = self._metrics._clock()
         progress = Progress(
             started=float(now - saved["started"]),
             since=float(now - saved["since"]),

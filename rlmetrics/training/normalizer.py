@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
 import numpy as np
 
 from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats
-from rlmetrics._base.assembly import own_part
 from rlmetrics._base.checks import describe, real_number
-from rlmetrics._stateful import envelope, forks
-from rlmetrics._stateful.codec import decode, encode
+from rlmetrics._base.shards import own_part
+from rlmetrics._engine import states
+from rlmetrics._engine.lock import watch_forks
+from rlmetrics._engine.states import decode, encode
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
@@ -119,7 +120,7 @@ class Normalizer:
             path: Moments.of(np.empty((0, *sizes)), axis=0) for path, sizes in self._shapes.items()
         }
         self._set_moments(shared=self._blank, new=self._blank)
-        forks.watch(self)
+        watch_forks(self)
 
     def _set_moments(self, *, shared: MomentsByPath, new: MomentsByPath) -> None:
         """Both are in use. Only `new` is handed on, by the next `sync` or `drain`."""
@@ -244,7 +245,7 @@ class Normalizer:
         """
         messages = exchange(self._comm, "Normalizer.sync", self._sync_message)
         _check_same_shapes([message.shapes for message in messages])
-        envelope.check_same_history("Normalizer", [message.history for message in messages])
+        states.check_same_history("Normalizer", [message.history for message in messages])
         shared = _merge(self._shared, *[message.new for message in messages])
         self._set_moments(shared=shared, new=self._blank)
         self._loaded = False
@@ -339,7 +340,7 @@ class Normalizer:
         if _count(self._new):
             local = _encode_moments(self._new)
         shared = _encode_moments(self._shared)
-        return envelope.seal("Normalizer", self._comm, shared=shared, local=local, extra={})
+        return states.seal("Normalizer", self._comm, shared=shared, local=local, extra={})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all moments with saved ones. Every rank must load a state from the same moment.
@@ -359,7 +360,7 @@ class Normalizer:
         >>> resumed([3.0]).tolist()
         [1.0]
         """
-        envelope.check("Normalizer", state)
+        states.check("Normalizer", state)
         shared = _decode_moments(state["shared"])
         local = _decode_moments(state["local"])
         shapes = {path: moments._shape for path, moments in shared.items()}
@@ -368,8 +369,8 @@ class Normalizer:
                 f"This state is for shape {like_observation(shapes)}, "
                 f"not for {like_observation(self._shapes)}."
             )
-        envelope.warn_if_inexact(state, self._comm, "sync")
-        if not local or not envelope.owns(state, self._comm):
+        states.warn_if_inexact(state, self._comm, "sync")
+        if not local or not states.owns(state, self._comm):
             local = self._blank
         self._set_moments(shared=shared, new=local)
         self._loaded = True
@@ -392,7 +393,7 @@ class Normalizer:
         self._operands = {}
         self._inherited = state.get("_inherited", 0)  # Older pickles lack it.
         self._become_copy()
-        forks.watch(self)
+        watch_forks(self)
 
 
 def _check_shape(what: str, array: Array, shape: Shape) -> None:

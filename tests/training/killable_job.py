@@ -10,7 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 import rlmetrics as rlm
-from rlmetrics._stateful import files
+from rlmetrics.sinks import _files as files
 
 folder, comm = Path(sys.argv[1]), MPI.COMM_WORLD
 kill, kill_step = (sys.argv[2], int(sys.argv[3])) if len(sys.argv) > 2 else (None, None)

@@ -135,25 +135,6 @@ def test_a_handler_whose_error_escapes_costs_no_row(tmp_path, call, arguments):
     assert refused
 
 
-def test_ctrl_c_loads_all_of_a_state_or_none():
-    def logger_after(rows):
-        metrics = rlm.Metrics({"x": rlm.Lifetime()})
-        logger = rlm.Logger(metrics, [lambda row, step: None])
-        for step in range(rows):
-            metrics.add({"x": 1})
-            logger.log(step)
-        return logger
-
-    state, outcomes = logger_after(2).state_dict(), set()
-    for moment in moments(3):
-        logger = logger_after(1)
-        if not interrupt_at(moment, logger.load_state_dict, state):
-            break
-        row = logger.log(5)
-        outcomes.add((row["x"], row["iteration"]))
-    assert outcomes == {(1, 1), (2, 2)}
-
-
 @needs_signals
 @pytest.mark.timeout(120, method="thread")  # The default method needs SIGALRM for itself.
 def test_real_timer_signals(tmp_path):

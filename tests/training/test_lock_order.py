@@ -6,7 +6,8 @@ import time
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._stateful import files, locks
+from rlmetrics._engine import lock as locks
+from rlmetrics.sinks import _files as files
 
 
 @pytest.fixture(autouse=True)

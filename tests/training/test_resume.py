@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._stateful import envelope
+from rlmetrics._engine import states
 from rlmetrics.testing import run_ranks
 from tests.support import (
     IN_CI,
@@ -37,7 +37,7 @@ from tests.support.logs import DISK_FULL, Recorder, read_jsonl
 @contextlib.contextmanager
 def no_room():
     with (
-        mock.patch("rlmetrics._stateful.files.append", side_effect=DISK_FULL),
+        mock.patch("rlmetrics.sinks._files.append", side_effect=DISK_FULL),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", ".*No space left")
@@ -201,7 +201,7 @@ def test_a_damaged_state_is_refused_or_harmless_even_under_a_good_checksum(tmp_p
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(unwritten rows|cannot hold)")
             try:
-                logger.load_state_dict(envelope.seal("Logger", rlm.LocalComm(), **parts))
+                logger.load_state_dict(states.seal("Logger", rlm.LocalComm(), **parts))
                 error = None
             except ValueError as refusal:
                 error = refusal

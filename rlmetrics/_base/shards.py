@@ -1,4 +1,4 @@
-"""Put this rank's pieces of a value together on the host, with the weights that belong to them."""
+"""Global arrays."""
 
 import math
 from typing import Any, TypeGuard

@@ -1,10 +1,39 @@
-"""A lock that survives Ctrl-C and `os.fork`, and never waits for its own thread."""
+"""A lock that survives Ctrl-C and `os.fork`, and the one place that notices a fork."""
 
 import _thread
+import os
+import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from rlmetrics._stateful import forks
+
+class ForkAware(Protocol):
+    def _after_fork(self) -> None:
+        """Become a copy. This runs in the child, which has only the thread that forked."""
+
+
+_WATCHED: weakref.WeakValueDictionary[int, ForkAware] = weakref.WeakValueDictionary()
+
+
+def watch_forks(owner: ForkAware) -> None:
+    """Call `owner._after_fork()` in each child that is forked while `owner` lives."""
+    _WATCHED[id(owner)] = owner
+
+
+def watched() -> list[ForkAware]:
+    """All that are being watched. Unlike a loop over the dict, this is safe among threads."""
+    owners = [reference() for reference in _WATCHED.valuerefs()]
+    return [owner for owner in owners if owner is not None]
+
+
+def _tell_all() -> None:
+    for owner in watched():
+        owner._after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_tell_all)
+
 
 T = TypeVar("T")
 
@@ -27,7 +56,7 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
     def __init__(self, owner: str) -> None:
         self._owner = owner  # The name of the class whose lock it is, for errors.
-        forks.watch(self)
+        watch_forks(self)
 
     def __enter__(self) -> bool:  # type: ignore[override]
         # On Python 3.14, a signal can come between an `__enter__` that is written in C and its
@@ -78,4 +107,4 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
 
 def _holds_any_lock() -> bool:
-    return any(isinstance(owner, Lock) and owner.is_held() for owner in forks.watched())
+    return any(isinstance(owner, Lock) and owner.is_held() for owner in watched())

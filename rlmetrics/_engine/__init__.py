@@ -1,0 +1,1 @@
+"""From trees to results. docs/architecture.md says how these modules work together."""
