@@ -1,7 +1,7 @@
 from hypothesis import HealthCheck, settings
 
 # Scripts that tests start, and that doctest collection would otherwise import.
-collect_ignore_glob = ["*_job.py", "benchmarks/*"]
+collect_ignore_glob = ["*_job.py", "jobs/*", "benchmarks/*"]
 
 settings.register_profile(
     "seeded",

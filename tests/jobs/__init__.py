@@ -1,0 +1,1 @@
+"""Scripts that the tests run on real ranks, or kill."""
