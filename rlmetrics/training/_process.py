@@ -36,6 +36,17 @@ def _peak_resident_bytes() -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def refuse_under_launcher(owner: str) -> None:
+    """Raise if this process is one of several. Call it where `owner` has no communicator."""
+    evidence = _evidence_from_environment() or _evidence_from_torch() or _evidence_from_jax()
+    if evidence is not None:
+        raise ValueError(
+            f"This process is one of several ({evidence}), but its {owner} has no communicator, so "
+            "each rank would act as if it were the only one. Pass the ranks' communicator as comm, "
+            "or comm=LocalComm() if this process is meant to work alone."
+        )
+
+
 def warn_if_one_of_several(owner: str) -> None:
     """Warn, from a constructor, that `owner` has no communicator although it seems to need one."""
     evidence = _evidence_from_environment() or _evidence_from_torch() or _evidence_from_jax()
