@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from rlmetrics._base import scan, summary
+from rlmetrics._base import summary
 from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats
 from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
 from rlmetrics._base.shards import read_own_values
@@ -77,10 +77,10 @@ class Moments:
         if axis is not None and not array.ndim:
             raise ValueError("values must have a first axis for axis=0, got a single number.")
         if axis is None or array.ndim == 1:
-            return cls._from_parts(scan.summarise(array), array.size, ())
+            return cls._from_parts(summary.summarise(array), array.size, ())
         row_shape = array.shape[1:]
         rows = array.reshape(len(array), math.prod(row_shape))
-        return cls._from_parts(scan.summarise_columns(rows), len(rows), row_shape)
+        return cls._from_parts(summary.summarise_columns(rows), len(rows), row_shape)
 
     def _shaped(self, field: _Number | Array) -> _Number | Array:
         """A field of the summary as users get it: a number, or a new array shaped as a row."""
@@ -373,7 +373,7 @@ def _read_batch(values: Values, weight: Values | None, comm: Communicator | None
         check_weight_shape("values", array.shape, checked_weight.shape)
     if is_in_pieces:  # All of it is scaled here, but other ranks may count some of it.
         return _Batch(array, checked_weight, _summarise_own(values, weight, comm))
-    return _Batch(array, checked_weight, scan.summarise(array, checked_weight))
+    return _Batch(array, checked_weight, summary.summarise(array, checked_weight))
 
 
 def _deviation_to_divide_by(pooled: Summary, ddof: int) -> float:
@@ -390,7 +390,7 @@ def _deviation_to_divide_by(pooled: Summary, ddof: int) -> float:
 
 def _summarise_own(values: Values, weight: Values | None, comm: Communicator | None) -> Summary:
     array, checked_weight = read_own_values("values", values, weight, resolve(comm))
-    return scan.summarise(array, checked_weight)
+    return summary.summarise(array, checked_weight)
 
 
 def _merge_all(ranks: Sequence[tuple[Field, ...]]) -> Summary:

@@ -59,7 +59,7 @@ def by_numpy(values, weight, ddof):
     [
         ("numpy", np.float64, [0, 1e9]),
         ("torch", np.float64, [0, 1e9]),
-        ("jax", np.float32, [0, 1e6]),
+        pytest.param("jax", np.float32, [0, 1e6], marks=pytest.mark.slow),
     ],
 )
 def test_any_split_equals_pooled_numpy(framework, dtype, offsets):

@@ -1,4 +1,7 @@
-"""The arithmetic of mergeable moments, for one set of values or for each column of a table."""
+"""The arithmetic of mergeable moments, for one set of values or for each column of a table.
+
+`summarise` and `summarise_columns` go block by block, so that the scratch memory stays small.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,13 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_float, as_floats, as_python
+from rlmetrics._base.arrays import BLOCK, Array, as_float, as_floats, as_python
+from rlmetrics._base.weights import Block, Weight, weighted_blocks, without_nans
 
 # A Python number, or in a summary of columns a flat array with one entry for each column.
 Field = Any
 
 # Weights that were scaled in float32 to add up to 1, as by a softmax, may miss it by this much.
 _ROUNDING_OF_WEIGHTS = 1e-6
+
+_FEWEST_ROWS = 64  # With fewer rows to a block, the merges would cost more than the scan.
 
 
 class Summary(NamedTuple):
@@ -32,6 +38,68 @@ class Summary(NamedTuple):
 
 
 EMPTY = Summary(0, 0.0, 0.0, 0.0, 0.0, math.nan, math.nan)
+
+
+def summarise(array: Array, weight: Weight = None) -> Summary:
+    """Summarise the values of `array` that have a weight above 0, skipping NaN."""
+    total = EMPTY
+    for block in weighted_blocks(array, weight):
+        total = merge(total, _summarise_block(block, total))
+    return total
+
+
+def summarise_columns(rows: Array) -> Summary:
+    """Summarise each column of a 2-d array, skipping NaN."""
+    height, width = rows.shape
+    stride = max(_FEWEST_ROWS, BLOCK // max(width, 1))
+    total = of_columns(rows[:stride])
+    for start in range(stride, height, stride):
+        total = merge_columns(total, of_columns(rows[start : start + stride]))
+    return total
+
+
+def _summarise_block(block: Block, so_far: Summary) -> Summary:
+    if so_far.size and block.weights is None and block.values.dtype.kind == "f":
+        centred = _summarise_about(so_far.centre, block.values)
+        if centred is not None:
+            return centred
+    present = without_nans(block)
+    return of_values(present.values, present.weights)
+
+
+def _summarise_about(centre: float, values: Array) -> Summary | None:
+    """Summarise about the mean so far. None if there are no values, or they lie too far from it.
+
+    That saves `of_values`' pass for the block's own mean, and its copy without NaN.
+    """
+    with np.errstate(all="ignore"):
+        if values.dtype == np.float16:  # numpy compares these many times more slowly.
+            values = values.astype(np.float64)
+        (nan_indices,) = np.isnan(values).nonzero()
+        count = len(values) - len(nan_indices)
+        if not count:
+            return None
+        deviations = _deviations(values, centre)
+        deviations[nan_indices] = 0.0
+        offset = float(np.add.reduce(deviations)) / count
+        squares = float(np.add.reduce(np.square(deviations, out=deviations)))
+        low = float(np.fmin.reduce(values))
+        high = float(np.fmax.reduce(values))
+    correction = count * offset * offset
+    # Taking a large part of the squares away again would cancel their digits.
+    keeps_digits = 8 * correction <= squares
+    if not (keeps_digits and squares < math.inf):
+        return None
+    return Summary(count, float(count), centre, offset, squares - correction, low, high)
+
+
+def _deviations(values: Array, centre: float) -> Array:
+    """`values - centre`, in a new float64 array."""
+    if values.dtype == np.float64:
+        return values - centre
+    deviations = values.astype(np.float64)  # Two steps are quicker than one that does both.
+    deviations -= centre
+    return deviations
 
 
 def of_values(values: Array, weights: Array | None = None) -> Summary:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlmetrics._base.checks import as_list, in_context
-from rlmetrics.comm._packing import pack
+from rlmetrics.comm._packing import Packed
 from rlmetrics.comm.protocol import Communicator, LocalComm, resolve
 
 T = TypeVar("T")
@@ -118,4 +118,5 @@ def allgather_flat(items: Iterable[T], comm: Communicator | None = None) -> list
     """
     if type(resolve(comm)) is LocalComm:
         return as_list("items", items)
-    return flatten_lists(exchange(comm, "allgather_flat", lambda: pack(items)))
+    ranks: list[Any] = exchange(comm, "allgather_flat", lambda: Packed(items))
+    return flatten_lists(ranks)

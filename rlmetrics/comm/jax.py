@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from rlmetrics._base.checks import import_optional
 from rlmetrics.comm._frames import Bytes, allgather_framed
-
-# They describe one process, so a pickle leaves them out.
-_CACHED = ("rank", "size")
 
 
 class JaxComm:
@@ -32,12 +28,12 @@ class JaxComm:
     def __init__(self) -> None:
         import_optional("jax", extra="jax")
 
-    @functools.cached_property
+    @property
     def rank(self) -> int:
         """This process's number, from 0: `jax.process_index()`."""
         return int(import_optional("jax", extra="jax").process_index())
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         """The number of processes: `jax.process_count()`."""
         return int(import_optional("jax", extra="jax").process_count())
@@ -62,9 +58,6 @@ class JaxComm:
     def _gather(self, frame: Bytes) -> Bytes:
         multihost = import_optional("jax.experimental.multihost_utils", extra="jax")
         return np.asarray(multihost.process_allgather(frame)).reshape(-1, len(frame))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _CACHED}
 
     def __repr__(self) -> str:
         return f"JaxComm(rank={self.rank}, size={self.size})"

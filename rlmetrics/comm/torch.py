@@ -9,9 +9,6 @@ from rlmetrics._base.adapter import Sharding
 from rlmetrics._base.checks import import_optional
 from rlmetrics.comm._frames import Bytes, allgather_framed
 
-# They describe one process, so a pickle leaves them out.
-_CACHED = ("_membership", "rank", "size")
-
 
 class _Membership(NamedTuple):
     """This process's place in a group."""
@@ -74,12 +71,12 @@ class TorchComm:
         device = _device_for(distributed.get_backend_config(self._group))
         return _Membership(rank, size, device)
 
-    @functools.cached_property
+    @property
     def rank(self) -> int:
         """This process's number in the group, from 0."""
         return self._membership.rank
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         """The number of processes in the group."""
         return self._membership.size
@@ -126,7 +123,8 @@ class TorchComm:
     def __getstate__(self) -> dict[str, Any]:
         if self._group is not None:  # `check_travels` puts these words into its own sentence.
             raise TypeError("only the default process group is the same in every process")
-        return {name: value for name, value in vars(self).items() if name not in _CACHED}
+        # The membership describes this process alone.
+        return {name: value for name, value in vars(self).items() if name != "_membership"}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TorchComm:
         return self

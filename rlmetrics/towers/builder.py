@@ -1,21 +1,40 @@
-"""Collect a learner's results step by step, as RLlib's class of the same name does."""
+"""Collect a learner's results step by step, as RLlib's class of the same name does.
+
+Results are walked with dm-tree's idea of structure, but with the union of their keys. So unlike in
+the rest of the package, a list or a tuple is a branch here, as it is for RLlib.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any
 
+import numpy as np
+import tree
+
+from rlmetrics._base.arrays import NUMBER_TYPES, Array, as_rows, snapshot
 from rlmetrics._base.checks import describe, in_context, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
-from rlmetrics.towers._structure import copy_tree, items_of, reduce_trees, union_example
+from rlmetrics.towers.leaf import TD_ERROR_PATH, join_td_errors, reduce_leaf, reduce_numbers
+from rlmetrics.trees import AnyPath, check_depth, children, name_of
 
 LEARNER_INFO = "learner"
 LEARNER_STATS_KEY = "learner_stats"
 DEFAULT_POLICY_ID = "default_policy"
 
 _TOWER_KEY = re.compile(r"tower_\d+")
+
+# The kinds of node, in the words of the errors. An attrs instance counts as a tuple.
+_DICT = "a dict"
+_SEQUENCE = "a list or tuple"
+_STRING = "a string"
+_NUMBER = "a number or an array"
+
+_LEAF_KINDS = (_STRING, _NUMBER)
+_KIND_OF_TYPE = {dict: _DICT, np.ndarray: _NUMBER, **dict.fromkeys(NUMBER_TYPES, _NUMBER)}
 
 _Step = dict[Any, Any] | None  # The result of one batch, copied and reduced over its towers.
 
@@ -132,12 +151,12 @@ class LearnerInfoBuilder:
         for rank, (steps, examples) in enumerate(ranks):
             for policy, example in examples.items():
                 try:
-                    all_examples[policy] = union_example(all_examples.get(policy), example)
+                    all_examples[policy] = _union_example(all_examples.get(policy), example)
                 except ValueError as error:
                     raise in_context(f"Policy {policy!r} on rank {rank}", error) from None
                 all_steps.setdefault(policy, []).extend(steps[policy])
         info = {
-            policy: reduce_trees(steps, keep_shapes=self._keep_shapes)
+            policy: _reduce_trees(steps, keep_shapes=self._keep_shapes)
             for policy, steps in all_steps.items()
         }
         self.is_finalized = True
@@ -151,7 +170,7 @@ class LearnerInfoBuilder:
         for policy, results in by_policy.items():
             try:
                 steps[policy] = _read_step(results, self.num_devices)
-                examples[policy] = union_example(self._examples.get(policy), steps[policy])
+                examples[policy] = _union_example(self._examples.get(policy), steps[policy])
             except (TypeError, ValueError) as error:
                 raise in_context(f"Policy {policy!r}", error) from error
         self._examples.update(examples)
@@ -168,7 +187,7 @@ def _read_step(results: object, num_devices: int) -> _Step:
         if isinstance(key, str) and _TOWER_KEY.fullmatch(key):
             towers[key] = value
         else:
-            others[key] = copy_tree(value, (key,))
+            others[key] = _copy_tree(value, (key,))
     if not towers:
         return others
 
@@ -185,13 +204,13 @@ def _reduce_over_towers(towers: dict[str, object], num_devices: int) -> dict[Any
     if set(towers) != set(names):
         raise ValueError(f"num_devices is {num_devices}, but results has {sorted(towers)}.")
     results = [_as_dict(name, towers[name]) for name in names if towers[name] is not None]
-    return reduce_trees(results, keep_shapes=False) or {}
+    return _reduce_trees(results, keep_shapes=False) or {}
 
 
 def _as_dict(name: str, value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a mapping, got {describe(value)}.")
-    return items_of(value)
+    return _items_of(value)
 
 
 def _updated(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
@@ -201,3 +220,134 @@ def _updated(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
         if value is not None or key not in old:
             updated[key] = value
     return updated
+
+
+def _reduce_trees(nodes: Sequence[Any], path: AnyPath = (), *, keep_shapes: bool) -> Any:
+    """Reduce the results of several towers or steps to one, which shares nothing with them."""
+    nodes = [node for node in nodes if node is not None]
+    if not nodes or _common_kind(nodes, path) in _LEAF_KINDS:
+        return reduce_leaf(path, nodes, keep_shapes=keep_shapes)
+
+    branches = [_items_of(node) for node in nodes]
+    items = {}
+    for key, below in _by_key(branches):
+        number = reduce_numbers(key, below)
+        if number is None:
+            items[key] = _reduce_trees(below, (*path, key), keep_shapes=keep_shapes)
+        else:
+            items[key] = number
+    return _rebuild(nodes, items, path)
+
+
+def _by_key(branches: list[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any]]]:
+    """Each key of any branch, with what each branch has there, or None."""
+    keys = list(branches[0])
+    if all(list(branch) == keys for branch in branches):  # As is usual, and much quicker.
+        return zip(keys, zip(*[branch.values() for branch in branches]))
+    union = dict.fromkeys([key for branch in branches for key in branch])
+    return [(key, [branch.get(key) for branch in branches]) for key in union]
+
+
+def _copy_tree(node: Any, path: AnyPath = ()) -> Any:
+    """Copy a result, with its leaves as Python numbers, strings and numpy arrays."""
+    if node is None or type(node) is float:
+        return node
+    if _common_kind([node], path) in _LEAF_KINDS:
+        return snapshot(repr(name_of(path)), node)
+    items = {key: _copy_tree(child, (*path, key)) for key, child in _items_of(node).items()}
+    return _rebuild([node], items, path)
+
+
+def _union_example(earlier: Any, later: Any, path: AnyPath = ()) -> Any:
+    """Return one result with the keys of two copied ones, or raise if they cannot be reduced.
+
+    Only its structure matters: what can be reduced with it can be reduced with both.
+    """
+    if earlier is None:
+        return later
+    if later is None:
+        return earlier
+    kind = _common_kind([earlier, later], path)
+    if kind == _NUMBER and path == TD_ERROR_PATH:
+        return _first_row(join_td_errors([_first_row(earlier), _first_row(later)]))
+    if kind in _LEAF_KINDS:
+        return earlier
+
+    union = dict(_items_of(earlier))
+    later_items = _items_of(later)
+    if list(union) == list(later_items) and _all_floats(union) and _all_floats(later_items):
+        return earlier  # The usual stats, which need no look at each key.
+    for key, child in later_items.items():
+        union[key] = _union_example(union.get(key), child, (*path, key))
+    return _rebuild([earlier, later], union, path)
+
+
+def _first_row(td_error: Array | float) -> Array:
+    return as_rows(np.asarray(td_error))[:1]
+
+
+def _all_floats(items: dict[Any, Any]) -> bool:
+    return set(map(type, items.values())) == {float}
+
+
+def _items_of(branch: Any) -> dict[Any, Any]:
+    """Return the children of a branch by key, by field name or by position."""
+    if type(branch) is dict:
+        return branch
+    if _is_dict(branch):
+        return dict(children(branch) or ())
+    if isinstance(branch, Sequence):
+        keys = getattr(branch, "_fields", range(len(branch)))
+        return dict(zip(keys, branch))
+    return {field.name: getattr(branch, field.name) for field in type(branch).__attrs_attrs__}
+
+
+def _rebuild(nodes: Sequence[Any], items: dict[Any, Any], path: AnyPath) -> Any:
+    """Put `items` into a dict, or into the type of the first of `nodes` that has all their keys."""
+    if _is_dict(nodes[0]):
+        return items
+    for node in nodes:
+        if list(_items_of(node)) == list(items):
+            return tree.unflatten_as(_top_level_of(node), list(items.values()))
+    raise ValueError(f"{name_of(path)!r} is a tuple with other fields in a later result.")
+
+
+def _top_level_of(branch: Any) -> Any:
+    """The branch with a 0 for each child, so that dm-tree takes its children for leaves."""
+    # `traverse` enters a node if the function returns None, and otherwise replaces it.
+    return tree.traverse(lambda node: None if node is branch else 0, branch)
+
+
+def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:
+    """The kind of all `nodes`. Raise if they differ, or are branches that lie too deep."""
+    one_of_each_type = {type(node): node for node in nodes}.values()
+    first, *others = dict.fromkeys([_kind(node, path) for node in one_of_each_type])
+    if others:
+        raise ValueError(
+            f"{name_of(path)!r} is {first} in one result but {others[0]} in a later one. "
+            "Give one of them another key."
+        )
+    if first not in _LEAF_KINDS:
+        check_depth(path)
+    return first
+
+
+def _kind(node: Any, path: AnyPath) -> str:
+    if type(node) in _KIND_OF_TYPE:
+        return _KIND_OF_TYPE[type(node)]
+    if _is_dict(node):
+        return _DICT
+    if isinstance(node, str):
+        return _STRING
+    if path == TD_ERROR_PATH:  # There, a list is an array.
+        return _NUMBER
+    # dm-tree also enters a dict's views, which are refused as leaves here.
+    has_items = isinstance(node, Sequence) or hasattr(node, "__attrs_attrs__")
+    if has_items and tree.is_nested(node):
+        return _SEQUENCE
+    return _NUMBER
+
+
+def _is_dict(node: Any) -> bool:
+    """Mappings, and dataclasses: dm-tree does not know those, so one comes back as a dict."""
+    return isinstance(node, Mapping) or (is_dataclass(node) and children(node) is not None)

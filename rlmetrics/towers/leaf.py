@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Values, as_array, as_rows, join, snapshot
+from rlmetrics._base.arrays import (
+    NUMBER_TYPES,
+    WHOLE_TYPES,
+    Array,
+    Values,
+    as_array,
+    as_rows,
+    join,
+    snapshot,
+)
 from rlmetrics._base.checks import describe, in_context
-from rlmetrics._base.weights import present_blocks
-from rlmetrics.reducers.base import Reducer, merge_all
-from rlmetrics.reducers.basic import Max, Mean, Min
+from rlmetrics.moments import Moments
 from rlmetrics.trees import AnyPath, name_of
 
-TD_ERROR = "td_error"
-TD_ERROR_PATH = (TD_ERROR,)  # RLlib concatenates it only at the top.
+_TD_ERROR = "td_error"
+TD_ERROR_PATH = (_TD_ERROR,)  # RLlib concatenates it only at the top.
 
-MIN = Min()
-MAX = Max()
-_MEAN = Mean()
-_MEAN_OF_ROWS = Mean(axis=0)
+_EXTREMES = {"min_": min, "max_": max}  # By how a key starts.
 
 
 def all_tower_reduce(path: Sequence[Any], *tower_data: Values | str | None) -> Any:
@@ -46,13 +51,26 @@ def all_tower_reduce(path: Sequence[Any], *tower_data: Values | str | None) -> A
     return reduce_leaf(tuple(path), tower_data, keep_shapes=False)
 
 
-def reducer_for(key: object) -> Reducer:
-    """Return RLlib's rule for the last key of a path."""
-    if isinstance(key, str) and key.startswith("min_"):
-        return MIN
-    if isinstance(key, str) and key.startswith("max_"):
-        return MAX
-    return _MEAN
+def _extreme_for(key: object) -> Callable[..., float] | None:
+    """RLlib's rule for the last key of a path: `min`, `max`, or None for the mean."""
+    return _EXTREMES.get(key[:4]) if isinstance(key, str) else None
+
+
+def reduce_numbers(key: object, leaves: Sequence[Any]) -> float | None:
+    """What `reduce_leaf` gives for finite plain numbers, many times as fast. None for the rest."""
+    types = set(map(type, leaves))
+    if not types <= NUMBER_TYPES or key == _TD_ERROR:
+        return None
+    extreme = _extreme_for(key)
+    if extreme and types <= WHOLE_TYPES:
+        return extreme(map(int, leaves))
+    try:
+        total = math.fsum(leaves)
+    except (OverflowError, ValueError):  # Beyond float64, or infinities of both signs.
+        return None
+    if not math.isfinite(total):
+        return None
+    return extreme(map(float, leaves)) if extreme else total / len(leaves)
 
 
 def reduce_leaf(path: AnyPath, leaves: Sequence[object], *, keep_shapes: bool) -> object:
@@ -70,11 +88,13 @@ def reduce_leaf(path: AnyPath, leaves: Sequence[object], *, keep_shapes: bool) -
     arrays = [as_array(repr(name), leaf) for leaf in leaves]
     if path == TD_ERROR_PATH:
         return join_td_errors(arrays)
-    reducer = reducer_for(path[-1]) if path else _MEAN
-    if keep_shapes and reducer is _MEAN and _share_a_shape(arrays):
-        rows = join([array[np.newaxis] for array in arrays])
-        return _MEAN_OF_ROWS.result(_MEAN_OF_ROWS.partial(rows, None))
-    return _reduce_elements(reducer, arrays)
+    extreme = _extreme_for(path[-1]) if path else None
+    if keep_shapes and not extreme and _share_a_shape(arrays):
+        return Moments.of(join([array[np.newaxis] for array in arrays]), axis=0).mean
+    moments = Moments.of(join([array.reshape(-1) for array in arrays]))
+    if extreme is None:
+        return moments.mean
+    return moments.min if extreme is min else moments.max
 
 
 def join_td_errors(arrays: Sequence[Array]) -> Array:
@@ -82,17 +102,10 @@ def join_td_errors(arrays: Sequence[Array]) -> Array:
     try:
         return join([as_rows(array) for array in arrays])
     except ValueError as error:
-        raise in_context(repr(TD_ERROR), error) from None
+        raise in_context(repr(_TD_ERROR), error) from None
 
 
 def _share_a_shape(arrays: Sequence[Array]) -> bool:
     """Whether all have one shape, which is not that of a single number."""
     first = arrays[0]
     return first.ndim > 0 and all(array.shape == first.shape for array in arrays)
-
-
-def _reduce_elements(reducer: Reducer, arrays: Sequence[Array]) -> object:
-    elements = join([array.reshape(-1) for array in arrays])
-    blocks = present_blocks(elements)
-    partials = [reducer.partial(block.values, None) for block in blocks if len(block.values)]
-    return reducer.result(merge_all(reducer, partials or [reducer.empty()]))

@@ -124,3 +124,9 @@ def test_rows_that_know_their_columns_are_items():
         columns = ("a", "b")
 
     assert rlm.allgather_flat(Rows([(1, 3), (2, 4)])) == [(1, 3), (2, 4)]
+
+
+def test_torch_without_a_process_group():
+    need("torch")
+    with pytest.raises(ValueError, match="init_process_group"):
+        rlm.TorchComm()

@@ -75,7 +75,9 @@ def assert_as_plainly_pickled(items):
     assert list(map(facts, gathered(items))) == list(map(facts, plainly_pickled(items)))
 
 
-@pytest.mark.parametrize("framework", ["numpy", "torch", "jax.numpy"])
+@pytest.mark.parametrize(
+    "framework", ["numpy", "torch", pytest.param("jax.numpy", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("length", [4096, 40_960])
 def test_an_array_or_a_slice_of_a_large_one_sends_little_more_than_its_bytes(framework, length):
     module = need(framework)
@@ -166,6 +168,7 @@ def test_inside_a_block_without_autograd(torch, mode):
             assert_as_plainly_pickled(items)
 
 
+@pytest.mark.slow
 def test_unusual_tensors_come_back(torch):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Torch calls some of them prototypes, or deprecated.

@@ -4,6 +4,12 @@ import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
+from tests.jobs import collective_job
+
+
+def test_the_job_of_real_processes_runs_on_threads(capfd):
+    run_ranks(collective_job.check, 3)
+    assert sorted(capfd.readouterr().out.splitlines()) == [f"passed {rank}/3" for rank in range(3)]
 
 
 def test_rounds_do_not_mix():

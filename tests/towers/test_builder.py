@@ -3,7 +3,6 @@
 import collections
 import copy
 import pickle
-from unittest import mock
 
 import attrs
 import numpy as np
@@ -13,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics.testing import metric_trees, run_ranks
-from rlmetrics.towers import _structure as structure
+from rlmetrics.testing import run_ranks
 from tests.support import INF, NAN, assert_same, need, shared_error
 
 Pair = collections.namedtuple("Pair", "min_a b")
@@ -185,20 +183,22 @@ def test_all_tower_reduce_with_dm_tree():
     assert_same(tree.map_structure_with_path(rlm.all_tower_reduce, *results), wanted)
 
 
-numbers = st.sampled_from([1.5, -2.0, 3, True, NAN, INF, np.float32(4), 2**60 + 1, None])
-uniform = st.fixed_dictionaries(dict.fromkeys(["a", "min_a", "max_a", "td_error", 3], numbers))
+numbers = st.sampled_from(
+    [1.5, -2.0, 3, True, NAN, INF, -INF, np.float32(4), np.True_, 2**60 + 1, 10**400, None]
+)
+stats = st.dictionaries(st.sampled_from(["a", "min_a", "max_a", "td_error", 3]), numbers)
 
 
-@given(st.lists(st.tuples(uniform, uniform), max_size=3), metric_trees())
-def test_the_fast_path_equals_the_plain_one(pairs, other):
-    steps = [towers(*pair) for pair in pairs] + [towers(other, pair[0]) for pair in pairs[:1]]
-    fast = build(*steps, devices=2)
-    with mock.patch.object(structure, "reduce_numbers", return_value={}):
-        plain = build(*steps, devices=2)
-    assert_same(fast, plain)
-    assert [(k, type(v)) for k, v in (fast or {}).items()] == [
-        (k, type(v)) for k, v in (plain or {}).items()
-    ]
+def as_arrays(result):
+    return {key: None if value is None else np.array(value) for key, value in result.items()}
+
+
+@given(st.lists(st.tuples(stats, stats), min_size=1, max_size=3))
+def test_plain_numbers_give_what_arrays_of_one_number_give(pairs):
+    got = build(*[towers(*pair) for pair in pairs], devices=2)
+    wanted = build(*[towers(*map(as_arrays, pair)) for pair in pairs], devices=2)
+    assert_same(got, wanted)
+    assert list(got) == list(wanted)
 
 
 def test_the_multi_agent_call_takes_rllibs_keyword_and_ours():

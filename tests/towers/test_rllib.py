@@ -5,18 +5,23 @@ import math
 import warnings
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from tests.support import NAN, assert_same, need
 
-rllib = need("ray.rllib.utils.metrics.learner_info")
+pytestmark = pytest.mark.slow
 
 floats = st.floats(-100, 100, width=32)
 numbers = floats | floats.map(np.float32) | st.integers(-9, 9) | st.just(NAN)
 vectors = st.lists(floats | st.just(NAN), min_size=2, max_size=2).map(np.array)
 names = st.sampled_from(["loss", "kl", "min_q", "max_q", "q_max", "min", "td_error", "model"])
+
+
+def rllib():
+    return need("ray.rllib.utils.metrics.learner_info")
 
 
 def layouts(leaves):
@@ -59,7 +64,7 @@ def assert_equals_rllib(data, devices, steps, leaves, **options):
         extras = {"learner_stats": st.fixed_dictionaries({"kl": numbers}), "n": numbers}
         step = st.fixed_dictionaries({**{f"tower_{i}": tower for i in range(devices)}, **extras})
     ours = rlm.LearnerInfoBuilder(devices or 1, **options)
-    theirs = rllib.LearnerInfoBuilder(devices or 1)
+    theirs = rllib().LearnerInfoBuilder(devices or 1)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="ray")
         for _ in range(steps):
@@ -72,4 +77,4 @@ def assert_equals_rllib(data, devices, steps, leaves, **options):
 
 def test_constants():
     for name in ("LEARNER_INFO", "LEARNER_STATS_KEY", "DEFAULT_POLICY_ID"):
-        assert getattr(rlm, name) == getattr(rllib, name)
+        assert getattr(rlm, name) == getattr(rllib(), name)

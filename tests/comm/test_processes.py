@@ -6,9 +6,6 @@ import sys
 
 import pytest
 
-import rlmetrics as rlm
-from rlmetrics.testing import run_ranks
-from tests.engines import collective_job
 from tests.support import (
     free_port,
     mpiexec,
@@ -21,9 +18,11 @@ from tests.support import (
     torchrun,
 )
 
-JOB = "-m", "tests.engines.collective_job"
-GLOBAL = "-m", "tests.engines.global_job"
-INTERRUPTED = "-m", "tests.engines.interrupted_job"
+pytestmark = pytest.mark.distributed
+
+JOB = "-m", "tests.jobs.collective_job"
+GLOBAL = "-m", "tests.jobs.global_job"
+INTERRUPTED = "-m", "tests.jobs.interrupted_job"
 
 
 def passed(output):
@@ -33,11 +32,6 @@ def passed(output):
 def two_processes(engine, job=JOB, *arguments):
     command = sys.executable, *job, engine, f"127.0.0.1:{free_port()}"
     return run_together([(*command, rank, *arguments) for rank in range(2)])
-
-
-def test_threads(capfd):
-    run_ranks(collective_job.check, 3)
-    assert passed(capfd.readouterr().out) == ["0/3", "1/3", "2/3"]
 
 
 @needs_mpi
@@ -50,12 +44,6 @@ def test_mpi(size):
 def test_torch_and_a_subgroup():
     need_installed("torch")
     assert passed(run(*torchrun(3, *JOB, "torch"))) == ["0/2", "0/3", "1/2", "1/3", "2/3"]
-
-
-def test_torch_without_a_process_group():
-    need("torch")
-    with pytest.raises(ValueError, match="init_process_group"):
-        rlm.TorchComm()
 
 
 def test_torch_on_other_back_ends():
@@ -117,9 +105,9 @@ def test_nccl():
 
 
 def test_a_multiprocessing_pool():
-    assert run(sys.executable, "-m", "tests.engines.actor_job", "pool") == "passed\n"
+    assert run(sys.executable, "-m", "tests.jobs.actor_job", "pool") == "passed\n"
 
 
 def test_ray_actors():
     need_installed("ray")
-    assert "passed\n" in run(sys.executable, "-m", "tests.engines.actor_job", "ray")
+    assert "passed\n" in run(sys.executable, "-m", "tests.jobs.actor_job", "ray")

@@ -1,4 +1,4 @@
-"""Ctrl-C inside a log: python -m tests.engines.interrupted_job ENGINE ADDRESS RANK FOLDER WHO.
+"""Ctrl-C inside a log: python -m tests.jobs.interrupted_job ENGINE ADDRESS RANK FOLDER WHO.
 
 Rank 0 waits in `log` for rank 1, which first sends it SIGINT. WHO is "one", or "both" if rank 1
 gets the signal too. Each prints what became of its logs, and saves.

@@ -1,4 +1,4 @@
-"""The scenario on a real engine: python -m tests.engines.collective_job ENGINE [ARGUMENTS]."""
+"""The scenario on a real engine: python -m tests.jobs.collective_job ENGINE [ARGUMENTS]."""
 
 import copy
 import functools

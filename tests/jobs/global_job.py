@@ -1,4 +1,4 @@
-"""Global arrays on real processes: python -m tests.engines.global_job ENGINE [ARGUMENTS]."""
+"""Global arrays on real processes: python -m tests.jobs.global_job ENGINE [ARGUMENTS]."""
 
 import collections
 import functools
@@ -203,7 +203,7 @@ def on_nccl():
     import torch
     import torch.distributed as dist
 
-    from tests.engines.collective_job import check
+    from tests.jobs.collective_job import check
 
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")

@@ -1,4 +1,4 @@
-"""The scenario by drain and merge: python -m tests.engines.actor_job ENGINE."""
+"""The scenario by drain and merge: python -m tests.jobs.actor_job ENGINE."""
 
 import multiprocessing
 import sys
