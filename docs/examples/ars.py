@@ -10,7 +10,6 @@ All three learn the same policy:
 
 import argparse
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -105,7 +104,8 @@ def train(metrics, iterate, args):
     iteration = 0
     step = 0
     sinks = [rlm.Console(total_steps=args.steps), rlm.CSV(args.folder / "progress.csv")]
-    with rlm.Logger(metrics, sinks) as logger:
+    with rlm.Logger(metrics, sinks, start=0) as logger:
+        logger.rewind(-1)  # Sets aside the rows of an earlier run.
         while step < args.steps:
             weights += improvement(iterate(weights, iteration), iteration)
             step = metrics.peek()["train"]["steps"]  # Of all workers, since the start.
@@ -145,7 +145,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, default=4, help="threads or actors")
     parser.add_argument("--steps", type=int, default=60_000, help="env steps to train for")
-    parser.add_argument("--folder", type=Path, default=time.strftime("runs/ars-%Y%m%d-%H%M%S"))
+    parser.add_argument("--folder", type=Path, default="runs/ars")
     parser.add_argument("--ray", action="store_true")
     args = parser.parse_args()
     if args.ray:

@@ -29,7 +29,7 @@ GAMMA = 0.98
 LAMBDA = 0.9
 CLIP = 0.2
 LEARNING_RATE = 4e-3
-RULES = {"episode/*": rlm.Stats(), "train/interactions": rlm.Lifetime()}
+RULES = {"/episode/*": rlm.Stats(), "train/interactions": rlm.Lifetime()}
 
 
 @jax.tree_util.register_dataclass
@@ -188,7 +188,8 @@ def train(args):
     advance = jax.jit(iterate, donate_argnums=(0, 1), out_shardings=shardings)
 
     metrics = rlm.Metrics(RULES, comm=rlm.JaxComm())
-    with rlm.Logger(metrics, [rlm.Console(), rlm.CSV(args.folder / "progress.csv")]) as logger:
+    sinks = [rlm.Console(), rlm.CSV(args.folder / "progress.csv")]
+    with rlm.Logger(metrics, sinks, start=0) as logger:
         logger.rewind(-1)  # Sets aside the rows of an earlier run.
         for iteration in range(1, args.iterations + 1):
             learner, envs, rollout, training = advance(learner, envs)

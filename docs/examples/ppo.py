@@ -28,7 +28,7 @@ GAMMA = 0.98
 LAMBDA = 0.9
 CLIP = 0.2
 KEEP = {"last": 1, "all": None, "none": 0}
-RULES = {"recent/*": rlm.Window(100), "new/*": rlm.Stats(ddof=1), "interactions": rlm.Lifetime()}
+RULES = {"/recent/*": rlm.Window(100), "/new/*": rlm.Stats(ddof=1), "interactions": rlm.Lifetime()}
 signals = []  # Those that this rank has received.
 
 
@@ -126,7 +126,7 @@ def train(args):
     comm = rlm.TorchComm() if dist.is_initialized() else rlm.LocalComm()
     metrics = rlm.Metrics(RULES, comm=comm)
     episodes = rlm.Episodes(ENVS, autoreset="same_step")
-    logger = rlm.Logger(metrics, [rlm.Console(), rlm.CSV(args.folder / "progress.csv")])
+    logger = rlm.Logger(metrics, [rlm.Console(), rlm.CSV(args.folder / "progress.csv")], start=0)
 
     def write(path):
         torch.save((step, agent.state_dict(), optimizer.state_dict(), logger.state_dict()), path)

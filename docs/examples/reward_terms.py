@@ -1,7 +1,6 @@
 """Track each term of a shaped reward through an asynchronous vector env."""
 
 import argparse
-import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -30,7 +29,7 @@ def callback(step):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=6000)
-    parser.add_argument("--folder", type=Path, default=time.strftime("runs/terms-%Y%m%d-%H%M%S"))
+    parser.add_argument("--folder", type=Path, default="runs/reward_terms")
     args = parser.parse_args()
     envs = gym.make_vec("CartPole-v1", ENVS, "async", wrappers=[Shaped])
     envs.reset(seed=0)
@@ -39,11 +38,13 @@ def main():
     episodes = rlm.Episodes(ENVS, autoreset="next_step", ignore=["terms", "debug"])
     episode_log = rlm.CSV(args.folder / "episodes.csv")
     info_log = rlm.JSONL(args.folder / "info.jsonl")
-    metrics = rlm.Metrics({"episode/**": rlm.Stats(ddof=1)})
+    for sink in (episode_log, info_log):
+        sink.rewind(-1)  # Sets aside the rows of an earlier run.
+    metrics = rlm.Metrics({"/episode/**": rlm.Stats(ddof=1)})
     should_log = rlm.Every(2000)
     should_call = rlm.Every(2500)
 
-    with rlm.Logger(metrics, [rlm.Console(total_steps=args.steps)]) as logger:
+    with rlm.Logger(metrics, [rlm.Console(total_steps=args.steps)], start=0) as logger:
         for step in range(ENVS, args.steps + ENVS, ENVS):
             _, _, terminated, truncated, infos = envs.step(envs.action_space.sample())
             # A step on which every env only resets has no terms.

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import ROOT, mpiexec, need_installed, run
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "docs/examples" / "mean_of_means.py"
 
 
@@ -38,6 +40,7 @@ def test_an_empty_rank_changes_only_the_mean_of_the_ranks(on_four_threads):
     assert columns(printed_on_threads(7))[1:].tolist() == columns(on_four_threads)[1:].tolist()
 
 
+@pytest.mark.distributed
 def test_mpi_prints_the_same(on_four_threads):
     need_installed("mpi4py")
     assert run(*mpiexec(4, SCRIPT)) == on_four_threads

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from tests.support import (
-    IN_CI,
     NAN,
     ROOT,
     free_port,
@@ -30,12 +29,17 @@ def python(script, *arguments):
     return sys.executable, EXAMPLES / script, *arguments
 
 
+def distributed(value):
+    return pytest.param(value, marks=pytest.mark.distributed)
+
+
 def test_no_example_lacks_a_test():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/docs/test_*example*.py"))
     untested = {path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in tests}
     assert untested == {"local_ray" + ".py"}  # The helper that the Ray examples start Ray with.
 
 
+@pytest.mark.distributed
 def test_rollouts_prints_the_pooled_numbers_however_it_runs():
     need_installed("mpi4py")
     printed = run(*python("rollouts.py"))
@@ -58,12 +62,11 @@ def test_rollouts_prints_the_pooled_numbers_however_it_runs():
         assert float(numbers[f"episode/return/{name}"]) == pytest.approx(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_rollouts_runs_from_an_installed_package(source, tmp_path):
     """Installs offline, with the build back end and the dependencies that are already here."""
     need_installed("hatchling")
-    if source == "git" and not IN_CI and shutil.which("git") is None:
-        pytest.skip("git is not installed")
     project, pip = tmp_path / "project", (sys.executable, "-m", "pip")
     offline = "--no-deps", "--no-build-isolation", "--no-index"
     shutil.copytree(
@@ -90,31 +93,34 @@ def test_rollouts_runs_from_an_installed_package(source, tmp_path):
 
 @pytest.fixture(scope="module")
 def ars_alone(tmp_path_factory):
+    """The folder that one worker leaves."""
     folder = tmp_path_factory.mktemp("ars")
     run(*python("ars.py", "--workers", 1, "--steps", 30_000, "--folder", folder))
-    return read_csv(folder / "progress.csv")
+    return folder
 
 
-@pytest.mark.parametrize("engine", ["threads", "mpi4py", "ray"])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["threads", distributed("mpi4py"), distributed("ray")])
 def test_ars_learns_the_same_on_every_engine(engine, ars_alone, tmp_path):
     if engine != "threads":
         need_installed(engine)
     launch = mpiexec(3, EXAMPLES / "ars.py") if engine == "mpi4py" else python("ars.py")
     if engine == "ray":
         launch = (*launch, "--ray")
+    shutil.copy(ars_alone / "progress.csv", tmp_path)  # So this is the folder's second run.
+    alone = read_csv(tmp_path / "progress.csv")
     printed = run(*launch, "--steps", 30_000, "--folder", tmp_path)
     rows = read_csv(tmp_path / "progress.csv")
     steps, scores = column(rows, "step"), column(rows, "eval/return/mean")
     assert printed.count(" of 30,000") == len(rows)
+    assert column(rows, "time/steps_per_second")[0] > 0
     assert steps[-2] < 30_000 <= steps[-1]
     # CartPole pays 1 for each step, and an iteration trains on 20 episodes.
     np.testing.assert_allclose(steps, np.cumsum(20 * column(rows, "train/return/mean")))
     assert scores[0] < 30 < 100 < scores[len(rows) // 2] < 300 < 400 < scores[-1]
-    np.testing.assert_allclose(scores, column(ars_alone, "eval/return/mean"))
+    np.testing.assert_allclose(scores, column(alone, "eval/return/mean"))
     for name in ("steps", "return/mean", "return/std", "return/min", "return/max"):
-        np.testing.assert_allclose(
-            column(rows, f"train/{name}"), column(ars_alone, f"train/{name}")
-        )
+        np.testing.assert_allclose(column(rows, f"train/{name}"), column(alone, f"train/{name}"))
 
 
 def test_ars_is_safe_from_ties_nan_and_equal_returns():
@@ -131,7 +137,8 @@ def test_ars_keeps_evaluation_out_of_the_filter():
     assert worker.filter.moments.count[0] == worker.metrics.reduce()["train"]["steps"]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, distributed(2)])
 def test_ppo_learns_saves_and_resumes(ranks, tmp_path):
     need_installed("torch")
 
@@ -163,6 +170,7 @@ def test_ppo_learns_saves_and_resumes(ranks, tmp_path):
         assert column(rows, name)[0] > 0
 
 
+@pytest.mark.distributed
 def test_ppo_saves_and_leaves_when_one_rank_is_pre_empted(tmp_path):
     need_installed("torch")
     (tmp_path / "progress.csv").write_text("step\n2048\n")  # As if killed before its first save.
@@ -188,6 +196,7 @@ def test_ppo_needs_at_most_25_lines_of_glue():
     assert len([line for line in lines if re.search(ours, line)]) <= 25
 
 
+@pytest.mark.slow
 def test_towers():
     need_installed("torch")
     printed = run(*python("towers.py"))
@@ -199,8 +208,10 @@ def test_towers():
     assert float(printed.split()[-1]) < 0.01
 
 
+@pytest.mark.slow
 def test_reward_terms(tmp_path):
-    printed = run(*python("reward_terms.py", "--folder", tmp_path))
+    for _ in range(2):
+        printed = run(*python("reward_terms.py", "--folder", tmp_path))
     rows = read_csv(tmp_path / "episodes.csv")
     infos = read_jsonl(tmp_path / "info.jsonl")
     terms = [column(rows, f"terms/{name}") for name in ("alive", "cost/tilt", "cost/drift")]
@@ -210,10 +221,12 @@ def test_reward_terms(tmp_path):
     assert {tuple(info) for info in infos} == {("step", "env", "position", "fell")}
     returns = column(rows, "return")[column(rows, "step") <= 2001]
     assert f"{returns.mean():.4g} ± {returns.std(ddof=1):.4g}" in printed
-    assert printed.count("steps_per_second") == 3
+    assert (np.diff(column(rows, "step")) >= 0).all()
+    assert len(re.findall(r"steps_per_second +[1-9]", printed)) == 3
     assert re.findall(r"callback at step (\d+)", printed) == ["2502", "5001"]
 
 
+@pytest.mark.distributed
 def test_rpc_latency():
     need_installed("torch")
     printed = run(*python("rpc_latency.py", "--steps", 100))
@@ -228,6 +241,7 @@ def test_rpc_latency():
         assert 0 < row["actions_per_second"] < 300 / (50 * row["round_trip_seconds/p50"]) * 1.01
 
 
+@pytest.mark.distributed
 def test_ray_train():
     need_installed("ray")
     assert "pooled: {'loss': 2.0}" in run(*python("ray_train.py"), timeout=170)

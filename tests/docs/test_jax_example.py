@@ -8,6 +8,8 @@ import pytest
 from tests.support import ROOT, free_port, need_installed, run_together
 from tests.support.logs import column, read_csv
 
+pytestmark = pytest.mark.distributed
+
 SCRIPT = ROOT / "docs/examples" / "jax_ppo.py"
 ENVS, HORIZON, ITERATIONS = 64, 64, 20
 
@@ -15,6 +17,7 @@ ENVS, HORIZON, ITERATIONS = 64, 64, 20
 def train(processes, folder):
     """Return the columns of the log, which has a row for each iteration."""
     need_installed("jax")
+    (folder / "progress.csv").write_text("step\n1000000\n")  # Of an earlier run.
     command = "env", "JAX_PLATFORMS=cpu", sys.executable, SCRIPT, "--folder", folder
     command += "--iterations", ITERATIONS, "--log-every", 1
     command += "--processes", processes, "--port", free_port()
@@ -34,6 +37,7 @@ def logs(tmp_path_factory):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_it_learns(logs, processes):
     returns = logs[processes]["episode/return/mean"]
+    assert logs[processes]["time/steps_per_second"][0] > 0
     assert returns[0] < 30
     assert np.nanmean(returns[-5:]) > 120
 

@@ -33,8 +33,8 @@ def logged(folder, name="run/progress.csv"):
 
 
 def job(name, *arguments, **settings):
-    """Run one of the scripts beside this file in the current folder, and return what it printed."""
+    """Run one of the scripts of tests/jobs in the current folder, and return what it printed."""
     here = Path.cwd()
     env = {"PYTHONPATH": str(ROOT), "HOME": str(here), **settings}
-    script = Path(__file__).with_name(f"{name}_job.py")
-    return run(sys.executable, script, *arguments, cwd=here, env=env, timeout=300)
+    script = "-m", f"tests.jobs.recipe_{name}"
+    return run(sys.executable, *script, *arguments, cwd=here, env=env, timeout=300)

@@ -50,6 +50,7 @@ def two_rollouts(horizon):
     }
 
 
+@pytest.mark.slow
 def test_a_simulator_is_read_once_for_each_rollout():
     short = two_rollouts(6)
     long = two_rollouts(18)
@@ -59,6 +60,7 @@ def test_a_simulator_is_read_once_for_each_rollout():
     assert short["scaled"] == pytest.approx([*times, *(times - times.mean()) / times.std()])
 
 
+@pytest.mark.slow
 def test_values_returned_from_a_full_graph_are_those_of_one_batch(monkeypatch):
     torch = need("torch")
     # The default back end needs a C++ compiler, and most of a minute.
@@ -74,6 +76,7 @@ def test_values_returned_from_a_full_graph_are_those_of_one_batch(monkeypatch):
     assert metrics.reduce() == pytest.approx(wanted)
 
 
+@pytest.mark.slow
 @needs_process_groups
 def test_a_psum_counts_once():
     need_installed("jax")

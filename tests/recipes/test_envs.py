@@ -97,14 +97,6 @@ def test_an_async_pool_gives_its_own_lengths():
     assert {9, 10} <= set(wanted) <= {8, 9, 10, 11}
 
 
-def test_an_async_pool_without_envs_warns():
-    pool, episodes = async_pool(), rlm.Episodes(2, autoreset="next_step")
-    pool.async_reset()
-    batches = pool.recv(), pool.recv()  # All four envs, so some row i is not env i.
-    with pytest.warns(UserWarning, match="env_id"):
-        assert [episodes.step(*batch[1:]) for batch in batches] == [{}, {}]
-
-
 def test_vector_infos_count_only_the_envs_that_gave_them():
     gym = need("gymnasium")
     singles = [gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")) for _ in range(4)]

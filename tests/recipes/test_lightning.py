@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from tests.recipes.page import job, logged
-from tests.support import IN_CI, free_port, need, needs_process_groups, run_together
+from tests.support import free_port, need, needs_process_groups, run_together
 
 need("lightning")
-training = need("tests.recipes.lightning_job")
+training = need("tests.jobs.recipe_lightning")
 
 # Its advice on workers and logging intervals does not apply to runs this small.
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 
 
 def assert_describes(row, name, x):
@@ -59,18 +59,19 @@ def given_a_port(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
 
 
+@pytest.mark.distributed
 @needs_process_groups
 @pytest.mark.usefixtures("given_a_port")
 def test_on_two_processes(tmp_path):
-    command = sys.executable, "-m", "tests.recipes.lightning_job", tmp_path
+    command = sys.executable, "-m", "tests.jobs.recipe_lightning", tmp_path
     for code, _, err in run_together([(*command, rank) for rank in range(2)]):
         assert code == 0, err
     rows, test_row = assert_fitted_resumed_and_tested(tmp_path, steps_per_epoch=2)
     assert_equals_lightnings_own(tmp_path, rows, test_row)
 
 
+@pytest.mark.distributed
 @needs_process_groups
-@pytest.mark.skipif(not IN_CI, reason="starts seven processes; runs with CI=true")
 @pytest.mark.timeout(360)
 @pytest.mark.usefixtures("given_a_port")
 def test_on_two_spawned_processes(tmp_path):

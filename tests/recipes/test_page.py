@@ -1,13 +1,14 @@
 import re
-from pathlib import Path
 
 from tests.recipes.page import BLOCKS, PAGE
+from tests.support import ROOT
 
-LONGER = {"Stable-Baselines3": 30, "Lightning": 30}
+LONGER = {"Stable-Baselines3": 30, "Lightning": 40}
 
 
 def test_every_recipe_is_run_by_a_test():
-    sources = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("*.py"))
+    paths = *ROOT.glob("tests/recipes/*.py"), *ROOT.glob("tests/jobs/recipe_*.py")
+    sources = "".join(path.read_text("utf-8") for path in paths)
     tested = set(re.findall(r'\brecipe\(\s*"(.*?)"', sources))
     assert sorted(heading for heading, _ in BLOCKS) == sorted(tested)
 

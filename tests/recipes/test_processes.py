@@ -4,15 +4,18 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.recipes.page import job, logged
 from tests.support import need_installed, needs_process_groups, run_together
 
 pytestmark = needs_process_groups
 
 
+@pytest.mark.distributed
 def test_tensor_parallel_replicas_count_once(tmp_path):
     need_installed("torch")
-    command = sys.executable, "-m", "tests.recipes.replicas_job"
+    command = sys.executable, "-m", "tests.jobs.recipe_replicas"
     for code, out, err in run_together([(*command, rank, tmp_path) for rank in range(4)]):
         assert (code, out.split()) == (0, ["400", "800"]), err
     assert [(row["tokens"], row["reward"]) for row in logged(tmp_path)] == [(400, 4), (800, 4)]
@@ -26,6 +29,7 @@ def stored_by(tracker):
     return json.loads(Path("stored.json").read_text())
 
 
+@pytest.mark.slow
 def test_wandb_keeps_late_rows_and_those_after_a_resume():
     records = stored_by("wandb")
     assert {"pattern": "*", "axis": "global_step"} in records
@@ -35,6 +39,7 @@ def test_wandb_keeps_late_rows_and_those_after_a_resume():
     assert (rows[0]["won %"], rows[0]["phase"]) == (1, "train")
 
 
+@pytest.mark.slow
 def test_mlflow_keeps_late_rows_and_those_after_a_resume():
     history = stored_by("mlflow")
     assert history["loss"] == [[10, 10], [20, -20], [20, 20], [30, 30]]

@@ -16,6 +16,8 @@ sb3_logger = need("stable_baselines3.common.logger")
 vec_env = need("stable_baselines3.common.vec_env")
 make_vec_env = need("stable_baselines3.common.env_util").make_vec_env
 
+pytestmark = pytest.mark.slow
+
 Log = recipe("Stable-Baselines3")["Log"]
 
 OPTIONS = {

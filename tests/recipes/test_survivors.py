@@ -100,10 +100,11 @@ def test_a_rate_is_over_the_whole_interval(tmp_path):
     assert logged(tmp_path)[0]["frames"] == 5
 
 
+@pytest.mark.distributed
 @needs_process_groups
 def test_two_gloo_ranks_outlive_rank_0(tmp_path):
     need_installed("torch")
-    command = sys.executable, "-m", "tests.recipes.survivors_job"
+    command = sys.executable, "-m", "tests.jobs.recipe_survivors"
     dead, *survivors = run_together([(*command, rank, tmp_path) for rank in range(3)])
     assert dead[0] == 9
     for code, _, err in survivors:

@@ -49,7 +49,7 @@ def test_the_best_checkpoint_outlives_a_resume_from_an_earlier_step(tmp_path):
         for step, score in scores.items():
             torch.nn.init.constant_(policy.bias, score)
             names["keep_if_best"](score, step)
-        (path,) = (tmp_path / "run").iterdir()
+        (path,) = (tmp_path / "run").glob("*.pt")
         saved = torch.load(path)
         return saved["step"], saved["score"], saved["policy"]["bias"].item()
 
@@ -58,6 +58,7 @@ def test_the_best_checkpoint_outlives_a_resume_from_an_earlier_step(tmp_path):
     assert train({2: 6.0, 3: 5.5}) == (2, 6, 6)
 
 
+@pytest.mark.slow
 def test_scaled_rewards_equal_those_of_vec_normalize():
     make_vec_env = need("stable_baselines3.common.env_util").make_vec_env
     wrapper = need("stable_baselines3.common.vec_env").VecNormalize
@@ -72,6 +73,7 @@ def test_scaled_rewards_equal_those_of_vec_normalize():
         np.testing.assert_allclose(scale(envs.get_original_reward(), dones), wanted, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_exported_policy_acts_as_the_trained_one():
     torch = need("torch")
     random, normalizer, policy = np.random.default_rng(0), rlm.Normalizer(4), torch.nn.Linear(4, 2)
@@ -88,6 +90,7 @@ def test_eps_calms_a_feature_that_was_constant():
     assert np.concatenate(recipe("Choosing eps")["jumps"]) == pytest.approx([10, 0.1])
 
 
+@pytest.mark.slow
 def test_seeds_that_log_at_different_steps_make_one_curve(tmp_path):
     need("pandas")
     need("matplotlib").use("agg")

@@ -1,7 +1,7 @@
 """Fit, resume and test with the Lightning recipe, on two processes.
 
-`lightning_job.py` spawns them for each call, as "ddp_spawn" does. `lightning_job.py FOLDER RANK` is
-one of two that a launcher has started, as under "ddp".
+With no arguments it spawns them for each call, as "ddp_spawn" does. With FOLDER and RANK it is one
+of two that a launcher has started, as under "ddp".
 """
 
 import os

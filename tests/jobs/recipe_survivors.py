@@ -1,4 +1,4 @@
-"""One of three gloo ranks, of which rank 0 dies: survivors_job.py RANK FOLDER."""
+"""One of three gloo ranks, of which rank 0 dies: recipe_survivors.py RANK FOLDER."""
 
 import os
 import sys

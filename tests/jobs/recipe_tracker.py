@@ -1,4 +1,4 @@
-"""Log to a tracker, resume, and print what it stored as JSON: tracker_job.py wandb|mlflow."""
+"""Log to a tracker, resume, and print what it stored as JSON: recipe_tracker.py wandb|mlflow."""
 
 import json
 import struct

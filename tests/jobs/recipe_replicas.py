@@ -1,4 +1,4 @@
-"""One rank of a 2 by 2 mesh with tensor-parallel replicas: replicas_job.py RANK FOLDER."""
+"""One rank of a 2 by 2 mesh with tensor-parallel replicas: recipe_replicas.py RANK FOLDER."""
 
 import os
 import sys
