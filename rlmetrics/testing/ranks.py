@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -9,7 +10,6 @@ from typing import TypeVar
 
 from rlmetrics._base.checks import check_callable
 from rlmetrics.comm.threads import PeerLeftError, ThreadComm
-from rlmetrics.testing._plain_calls import call_plainly
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def run_ranks(fn: Callable[[ThreadComm], T], size: int) -> list[T]:
 
     def run(comm: ThreadComm) -> None:
         try:
-            results[comm.rank] = call_plainly(fn, comm)
+            results[comm.rank] = _call_plainly(fn, comm)
         except BaseException as error:
             errors[comm.rank] = error
         finally:
@@ -66,3 +66,17 @@ def _rank_to_blame(errors: Mapping[int, BaseException]) -> int:
     if causes:
         return min(causes)
     return min(errors)
+
+
+def _call_plainly(fn: Callable[..., T], *arguments: object) -> T:
+    """Return `fn(*arguments)`, unless that runs no body, so that a test would check nothing."""
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError("fn yields, so calling it runs nothing. Return its result instead.")
+    result = fn(*arguments)
+    if inspect.iscoroutine(result):
+        result.close()  # Otherwise Python would warn that it was never awaited.
+        raise TypeError(
+            "fn gives a coroutine, as an async def does, so calling it runs nothing. "
+            "Pass a plain function, which may call asyncio.run."
+        )
+    return result
