@@ -1,7 +1,7 @@
-"""The Normalizer's fast paths, for the update and the call that are made on every env step.
+"""The Normalizer's arithmetic, for the update and the call that are made on every env step.
 
 These functions keep no state, so no result depends on when the moments were read or saved. Where
-they return None, the plain methods of `Moments` must do the work. The caller silences numpy.
+a fast path returns None, the plain methods of `Moments` do the work.
 """
 
 import functools
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlmetrics._base.arrays import BLOCK, Array
+from rlmetrics._base.arrays import BLOCK, Array, as_floats
 from rlmetrics._base.summary import Summary, pool
 from rlmetrics.moments import Moments
 
@@ -38,7 +38,22 @@ class Operands:
     high: Array
 
 
-def extended(moments: Moments, batch: Array) -> Moments | None:
+def extended(moments: Moments, batch: Array) -> Moments:
+    """Return `moments` with the finite values of one observation or a batch of them added."""
+    batch_axes = batch.ndim - len(moments._shape)
+    if batch_axes != 1:
+        batch = batch.reshape(math.prod(batch.shape[:batch_axes]), *moments._shape)
+    with np.errstate(all="ignore"):
+        result = _extended_quickly(moments, batch)
+    if result is not None:
+        return result
+    infinite = np.isinf(as_floats(batch) if batch.dtype.hasobject else batch)
+    if infinite.any():
+        batch = np.where(infinite, np.nan, batch)
+    return moments.merge(Moments.of(batch, axis=0))
+
+
+def _extended_quickly(moments: Moments, batch: Array) -> Moments | None:
     """`moments.merge(Moments.of(batch, axis=0))`, if all is finite."""
     size = len(batch)
     if not moments._shape or not 0 < batch.size <= _LARGEST or batch.dtype.hasobject:
@@ -70,7 +85,7 @@ def _copy_as_rows(batch: Array) -> Array:
 
 def _with_rows(old: Summary, rows: Array) -> Summary:
     """The summary of `old` and `rows` together, about the old centre. It overwrites `rows`."""
-    new_size, new_weight = _as_int_and_float(len(rows))
+    new_size, new_weight = _as_arrays(len(rows), float(len(rows)))
     size = old.size + new_size
     weight = old.weight + new_weight
     low, high = _extrema(old, rows)
@@ -110,13 +125,30 @@ def _recentred(old: Summary) -> Summary:
     return old._replace(centre=centre, offset=old.offset - (centre - old.centre))
 
 
-def mean_and_std(first: Moments, second: Moments) -> tuple[Array, Array] | None:
+def operands(first: Moments, second: Moments, eps: float, clip: float) -> Operands:
+    """What scales by the moments of both together. The caller silences numpy."""
+    mean_and_std = _mean_and_std(first, second)
+    if mean_and_std is not None:
+        mean, std = mean_and_std
+        least_scale, low, high = _as_arrays(eps, -clip, clip)
+        return Operands(mean, np.maximum(std, least_scale), low, high)
+    moments = first.merge(second)
+    ready = moments.count >= 2  # Any other feature is left as it is.
+    return Operands(
+        shift=np.where(ready, moments.mean, 0.0),
+        scale=np.where(ready, np.maximum(moments.std(), eps), 1.0),
+        low=np.where(ready, -clip, -np.inf),
+        high=np.where(ready, clip, np.inf),
+    )
+
+
+def _mean_and_std(first: Moments, second: Moments) -> tuple[Array, Array] | None:
     """The mean and deviation of `first.merge(second)`.
 
     It is None unless the one with more rows has at least two values of every feature.
     """
     if second._seen > first._seen:
-        return mean_and_std(second, first)
+        return _mean_and_std(second, first)
     shape = first._shape
     heavy = first._summary
     weight = heavy.weight
@@ -137,7 +169,13 @@ def mean_and_std(first: Moments, second: Moments) -> tuple[Array, Array] | None:
 
 
 def scaled(array: Array, operands: Operands) -> Array:
-    """`np.clip((array - shift) / scale, low, high)` in float64, to the bit."""
+    """`np.clip((array - shift) / scale, low, high)`, worked out in float64, as `array`'s floats.
+
+    The caller silences numpy.
+    """
+    dtype = array.dtype if array.dtype.kind == "f" else np.float32
+    if array.dtype.hasobject:  # Integers beyond int64.
+        array = as_floats(array)
     shift = operands.shift
     scale = operands.scale
     result = array.astype(_FLOAT64, "C")
@@ -151,21 +189,15 @@ def scaled(array: Array, operands: Operands) -> Array:
     rows -= shift
     rows /= scale
     rows.clip(operands.low, operands.high, out=rows)
-    return result  # `rows` is a view of it.
+    return result.astype(dtype, copy=False)  # `rows` is a view of `result`.
 
 
 # numpy takes a 0-d array twice as fast as a Python number. Never write to these cached arrays.
 
 
-@functools.lru_cache(maxsize=64)
-def as_arrays(*numbers: float) -> list[Array]:
-    """Each float as a 0-d array."""
+@functools.lru_cache(maxsize=64, typed=True)
+def _as_arrays(*numbers: float) -> list[Array]:
     return [np.array(number) for number in numbers]
-
-
-@functools.lru_cache(maxsize=16)
-def _as_int_and_float(size: int) -> tuple[Array, Array]:
-    return np.array(size), np.array(float(size))
 
 
 @functools.lru_cache(maxsize=16)

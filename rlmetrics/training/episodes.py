@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Shape, Values, as_array
+from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats, from_numbers
 from rlmetrics._base.checks import as_list, describe, whole_number
-from rlmetrics._engine.rules import compile_pattern
-from rlmetrics.training._episode_records import Record, joined_record, records_by_env
-from rlmetrics.training._final_infos import FinalInfos, read_final_infos
-from rlmetrics.training._infos import Infos, check_infos, has_other_env_ids
-from rlmetrics.training._ongoing import Ends, Ongoing, advance, drop, start
-from rlmetrics.training._steps import Steps, read_envs, read_flags, read_steps
-from rlmetrics.trees import Tree
+from rlmetrics._engine.rules import NUMBER, STRING, Key, Names, compile_pattern
+from rlmetrics.training import _ongoing
+from rlmetrics.training._infos import InfoColumns, InfoReader, Infos, check_infos, has_other_env_ids
+from rlmetrics.training._ongoing import LENGTH, POSITION, QUOTA, REWARD, Table
+from rlmetrics.trees import Path, Tree, check_depth, children, is_mask, name_of, nest, plain_key
 
-K = TypeVar("K")
-V = TypeVar("V")
+Record = dict[str, Any]
 
 _MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
 
-_ENV_ID_WARNING = (
-    "infos has an env_id that does not count up from 0. If the rows are other envs on each step, "
-    "these episodes are wrong: build Episodes for all envs, and pass envs=infos['env_id']. If row "
-    "i is always env i, pass envs=range(num_envs)."
-)
+# Stable-Baselines3 adds these two to an info.
+_TIME_LIMIT = ("TimeLimit.truncated",)
+_TERMINAL_OBSERVATION = ("terminal_observation",)
+
+_BOOL = np.dtype(np.bool_)
 
 
 class Episodes:
@@ -59,9 +54,6 @@ class Episodes:
     {0: {'return': 2.0, 'length': 2, 'truncated': False}}
     """
 
-    # About an `env_id` in the infos. It is set on the class, since older pickles lack it.
-    _warned = False
-
     def __init__(
         self,
         num_envs: int,
@@ -74,7 +66,7 @@ class Episodes:
         self._mode = _read_mode(autoreset)
         self._limit = None if limit is None else whole_number("limit", limit, minimum=0)
         self._ignore = _read_patterns(ignore)
-        self._ongoing = start(self._num_envs, self._limit)
+        self._table = _ongoing.start(self._num_envs, self._limit)
 
     @property
     def finished(self) -> bool:
@@ -86,8 +78,7 @@ class Episodes:
         >>> list(episodes.step([1, 1], [True, True])), episodes.finished
         ([1], True)
         """
-        quotas = self._ongoing.quotas
-        return quotas is not None and not quotas.any()
+        return QUOTA in self._table and not self._table[QUOTA].any()
 
     def reset(self, mask: Values | None = None) -> None:
         """Drop unfinished episodes. Call it when you reset envs whose episodes have not ended.
@@ -104,9 +95,9 @@ class Episodes:
         [1, 2]
         """
         if mask is None:
-            self._ongoing = start(self._num_envs, self._limit)
+            self._table = _ongoing.start(self._num_envs, self._limit)
         else:
-            self._ongoing = drop(self._ongoing, read_flags("mask", mask, (self._num_envs,)))
+            _ongoing.restart(self._table, _read_flags("mask", mask, (self._num_envs,)))
 
     def step(
         self,
@@ -122,8 +113,8 @@ class Episodes:
         There are n rows: one for each env, or else for each index in `envs`.
 
         Args:
-            reward: Rewards of shape (n,) or (n, 1), or a nested dict of such terms. NaN is skipped.
-                Terms may come straight from Gymnasium's infos, with their `_key` masks.
+            reward: Rewards of shape (n,) or (n, 1), or a nested dict of such terms, which may come
+                straight from Gymnasium's infos, with their `_key` masks. NaN makes a return NaN.
             terminated: Bools, or 0 and 1, of shape (n,) or (n, 1). For Stable-Baselines3, `dones`.
             truncated: The same, for episodes that were cut short. Without it, they are read from
                 `TimeLimit.truncated` in `infos`.
@@ -131,7 +122,7 @@ class Episodes:
                 mask of any framework's bools says which envs gave `key`, and an entry without that
                 axis describes the whole batch, and goes to each episode.
             envs: The env index of each row, of shape (n,). Other envs' episodes stay as they are.
-                Without it, an integer `env_id` in `infos` that does not count up from 0 warns once.
+                Without it, an integer `env_id` in `infos` that does not count up from 0 is refused.
 
         Returns:
             `{env index: record}`. A record is a dict for `Metrics.add` or a sink, with these keys:
@@ -149,10 +140,9 @@ class Episodes:
         """
         shape: Shape = (self._num_envs,)
         if envs is not None:
-            envs = read_envs(envs, self._num_envs, allow_rollout=False)
+            envs = _read_envs(envs, self._num_envs, allow_rollout=False)
             shape = envs.shape
-        steps = read_steps(reward, terminated, truncated, envs, shape, self._mode == "same_step")
-        return self._advance(steps, infos, records_by_env)
+        return self._advance(reward, terminated, truncated, infos, envs, shape, _records_by_env)
 
     def collect(
         self,
@@ -189,7 +179,7 @@ class Episodes:
         """
         shape: Shape = (self._num_envs,)
         if envs is not None:
-            envs = read_envs(envs, self._num_envs, allow_rollout=True)
+            envs = _read_envs(envs, self._num_envs, allow_rollout=True)
             shape = envs.shape
         terminated = as_array("terminated", terminated)
         # Flags of shape (T, n) for envs of shape (n,) are a rollout, with those envs on each step.
@@ -197,51 +187,97 @@ class Episodes:
             shape = terminated.shape[:2]
             if envs is not None:
                 envs = np.broadcast_to(envs, shape)
-        steps = read_steps(reward, terminated, truncated, envs, shape, self._mode == "same_step")
-        return self._advance(steps, infos, joined_record)
+        return self._advance(reward, terminated, truncated, infos, envs, shape, _joined_record)
 
     def _advance(
         self,
-        steps: Steps,
+        reward: object,
+        terminated: object,
+        truncated: object,
         infos: Infos | None,
-        report: Callable[[Ends, Array | None, FinalInfos | None], dict[K, V]],
-    ) -> dict[K, V]:
-        """Take `steps`, and return what `report` makes of the episodes that end."""
-        ongoing, ends = advance(self._ongoing, steps, self._mode == "next_step")
-        final_infos = None
+        envs: Array | None,
+        shape: Shape,
+        report: Callable[[Table, Array, Array, InfoColumns | None], dict[Any, Any]],
+    ) -> dict[Any, Any]:
+        """Take the steps, and return what `report` makes of the episodes that end."""
+        ended = _read_flags("terminated", terminated, shape)
+        cut_short = None
+        if truncated is not None:
+            cut_short = _read_flags("truncated", truncated, shape)
+            ended = ended | cut_short
+        values = _read_rewards(reward, ended, self._mode == "same_step")
         if infos is not None:
-            final_infos = self._read_infos(infos, steps, ends)
-        result: dict[K, V] = {}
-        if ends is not None:
-            result = report(ends, steps.truncated, final_infos)
-        self._ongoing = ongoing  # Only now, since the infos may have been bad.
+            check_infos(infos, shape)
+            if envs is None and has_other_env_ids(infos, shape):
+                raise ValueError(
+                    "infos has an env_id that does not count up from 0. If the rows are other envs "
+                    "on each step, build Episodes for all envs, and pass envs=infos['env_id']. If "
+                    "row i is always env i, pass envs=range(num_envs)."
+                )
+        table = self._table.copy()
+        if not values.keys() <= table.keys():
+            table = _with_new_terms(table, values)
+        before = {} if envs is None else _ongoing.take(self._table, envs)
+        try:
+            result = {}
+            with np.errstate(all="ignore"):
+                ends = _ongoing.advance(table, values, ended, envs, self._mode == "next_step")
+                if ends is not None:
+                    positions = ends[POSITION]
+                    ended_envs = positions if envs is None else envs.take(positions)
+                    flags, columns = self._last_steps(positions, cut_short, infos, shape)
+                    result = report(ends, ended_envs, flags, columns)
+        except BaseException:  # Such as an info that cannot be read.
+            if envs is not None:
+                _ongoing.put(self._table, envs, before)
+            raise
+        self._table = table
         return result
 
-    def _read_infos(self, infos: Infos, steps: Steps, ends: Ends | None) -> FinalInfos | None:
-        """Check the infos of every step, but read them only where an episode ends."""
-        shape = steps.ended.shape
-        check_infos(infos, shape)
-        if steps.envs is None and not self._warned and has_other_env_ids(infos, shape):
-            warnings.warn(_ENV_ID_WARNING, stacklevel=4)
-            self._warned = True
-        if ends is None:
-            return None
-        same_step = self._mode == "same_step"
-        return read_final_infos(infos, shape, ends.positions, self._ignore, same_step)
+    def _last_steps(
+        self, positions: Array, truncated: Array | None, infos: Infos | None, shape: Shape
+    ) -> tuple[Array, InfoColumns | None]:
+        """Whether each episode that ended at `positions` was truncated, and their last infos."""
+        columns = None
+        timed_out = {}
+        if infos is not None:
+            reader = InfoReader(shape, self._is_wanted)
+            reader.read(infos, positions, prefer_final=self._mode == "same_step")
+            columns = reader.columns
+            timed_out = columns.get(_TIME_LIMIT, {})
+            if timed_out and self._is_ignored(_TIME_LIMIT):
+                del columns[_TIME_LIMIT]
+        if truncated is not None:
+            return truncated.take(positions), columns
+        flags = np.zeros(shape, np.bool_)
+        if timed_out:
+            flags.put(list(timed_out), list(map(bool, timed_out.values())))
+        return flags.take(positions), columns
 
-    # A pickle has the fields of `Ongoing` as attributes, and so names no private module.
-    def __getstate__(self) -> dict[str, Any]:
-        state = vars(self).copy()
-        del state["_ongoing"]
-        for field in dataclasses.fields(Ongoing):
-            state[f"_{field.name}"] = getattr(self._ongoing, field.name)
-        return state
+    def _is_wanted(self, path: Path) -> bool:
+        if path == _TIME_LIMIT:  # Even if it is ignored, it sets `truncated`.
+            return True
+        return path != _TERMINAL_OBSERVATION and not (self._ignore and self._is_ignored(path))
+
+    def _is_ignored(self, path: Path) -> bool:
+        name = name_of(path)
+        return any(pattern.fullmatch(name) for pattern in self._ignore)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        attributes = state.copy()
-        values = [attributes.pop(f"_{field.name}") for field in dataclasses.fields(Ongoing)]
-        vars(self).update(attributes)
-        self._ongoing = Ongoing(*values)
+        vars(self).update(state if "_table" in state else _migrated(state))
+        # The arrays may be the original's, or read-only as Ray hands them out.
+        self._table = {column: array.copy() for column, array in self._table.items()}
+
+
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """Read the attributes of a pickle of rlmetrics 0.3 or earlier, which had no table."""
+    state = {name: value for name, value in state.items() if name != "_warned"}
+    table = {("reward", path): sums for path, sums in state.pop("_sums").items()}
+    table[LENGTH] = state.pop("_steps") - state.pop("_starts")
+    table[LENGTH][state.pop("_resetting")] = -1
+    if (quotas := state.pop("_quotas")) is not None:
+        table[QUOTA] = quotas
+    return state | {"_table": table}
 
 
 def _read_mode(autoreset: object) -> str:
@@ -256,9 +292,152 @@ def _read_mode(autoreset: object) -> str:
 
 
 def _read_patterns(ignore: Iterable[str]) -> list[re.Pattern[str]]:
-    if isinstance(ignore, str):
-        return [compile_pattern(ignore)]
-    patterns = as_list("ignore", ignore)
+    patterns = [ignore] if isinstance(ignore, str) else as_list("ignore", ignore)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"ignore must hold strings, got {describe(ignore)}.")
     return [compile_pattern(pattern) for pattern in patterns]
+
+
+def _read_envs(envs: object, num_envs: int, *, allow_rollout: bool) -> Array:
+    array = as_array("envs", envs)
+    if array.size and array.dtype.kind not in "iuO":
+        raise TypeError(
+            f"envs must hold env indexes as integers, got {describe(envs)}. "
+            "For a mask, pass np.flatnonzero(mask)."
+        )
+    if array.ndim != 1 and not (allow_rollout and array.ndim == 2):
+        allowed = "(n,) or (T, n)" if allow_rollout else "(n,)"
+        raise ValueError(f"envs must have shape {allowed} for n rows, got {array.shape}.")
+    outside = array[(array < 0) | (array >= num_envs)]
+    if len(outside):
+        raise ValueError(f"envs must be from 0 to num_envs - 1 = {num_envs - 1}, got {outside[0]}.")
+    ordered = np.sort(array)
+    later = ordered[..., 1:]
+    twice = later[later == ordered[..., :-1]]
+    if len(twice):
+        raise ValueError(f"envs has env {twice[0]} twice in one step. Give each step its own rows.")
+    return array.astype(np.intp, copy=False)
+
+
+def _read_flags(what: str, values: object, shape: Shape) -> Array:
+    """Return bools, or 0 and 1, as a bool array of `shape`."""
+    if type(values) is np.ndarray and values.dtype is _BOOL and values.shape == shape:
+        return values
+    # Stable-Baselines3 returns its infos where Gymnasium returns `truncated`.
+    if type(values) is list and values and isinstance(values[0], Mapping):
+        raise TypeError(f"{what} must hold bools, got a list of dicts. Pass it as infos=.")
+    array = _read_rows(what, values, shape)
+    flags = array.astype(np.bool_)
+    if np.count_nonzero(flags != array):
+        raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
+    return flags
+
+
+def _read_rows(what: str, values: object, shape: Shape) -> Array:
+    array = as_array(what, values)
+    if array.dtype.hasobject:  # Integers beyond int64.
+        array = as_floats(array)
+    if array.shape == shape:
+        return array
+    # With one env, (1, 1) is a rollout of one step and also a step with a last axis.
+    if array.shape == (*shape, 1) or (shape == (1, 1) and array.shape == (1,)):
+        return array.reshape(shape)
+    raise ValueError(
+        f"{what} must have shape {shape} or {(*shape, 1)}, with a row for each env or else for "
+        f"each index in envs=, got {array.shape}."
+    )
+
+
+def _read_rewards(reward: object, ended: Array, same_step: bool) -> Table:
+    if type(reward) is np.ndarray or children(reward) is None:
+        return {REWARD: _read_rows("reward", reward, ended.shape)}
+    if same_step and isinstance(reward, Mapping):
+        masks = [
+            _read_rows(f"reward {key!r}", values, ended.shape)
+            for key, values in reward.items()
+            if is_mask(key, reward)
+        ]
+        if masks and (ended & ~np.any(masks, axis=0)).any():
+            raise ValueError(
+                "reward has no terms for an env that has just ended. In same-step mode Gymnasium "
+                "puts them under infos['final_info']: take them from there, or use next-step mode."
+            )
+    return _read_terms(reward, (), ended.shape)
+
+
+def _read_terms(node: object, path: Path, shape: Shape) -> Table:
+    """The terms at or below `path`, with 0 where a mask says that an env did not give one."""
+    items = children(node)
+    if items is None:
+        array = _read_rows(f"reward {name_of(path)!r}", node, shape)
+        return {("reward", path): np.where(np.isnan(array), 0.0, array)}
+    check_depth(path)
+    branch = dict(items)
+    terms: Table = {}
+    for key, child in branch.items():
+        if child is None or is_mask(key, branch):
+            continue
+        below = _read_terms(child, (*path, plain_key(path, key)), shape)
+        if is_mask(f"_{key}", branch):
+            mask = _read_rows(f"reward '_{key}'", branch[f"_{key}"], shape)
+            below = {column: np.where(mask, array, 0.0) for column, array in below.items()}
+        terms |= below
+    return terms
+
+
+def _with_new_terms(table: Table, values: Table) -> Table:
+    """Return a table that also has a column for each term in `values`."""
+    old_paths = list(_terms_in(table))
+    new_paths = [path for path in _terms_in(values) if path not in old_paths]
+    paths = old_paths + new_paths
+    if () in paths and len(paths) > 1:
+        raise ValueError("reward must be a dict of terms on every step, or on none.")
+    names = Names()
+    names.claim([Key(("terms", *path), NUMBER) for path in old_paths], "on an earlier step")
+    names.claim([Key(("terms", *path), NUMBER) for path in new_paths], "on this step")
+    return table | {("reward", path): np.zeros(len(table[LENGTH])) for path in new_paths}
+
+
+def _terms_in(table: Table) -> dict[Path, Array]:
+    return {path: array for (kind, path), array in table.items() if kind == "reward"}
+
+
+def _returns(ends: Table) -> Array:
+    if REWARD in ends:
+        return ends[REWARD]
+    return sum(_terms_in(ends).values(), np.zeros(len(ends[LENGTH])))
+
+
+def _records_by_env(
+    ends: Table, envs: Array, truncated: Array, infos: InfoColumns | None
+) -> dict[int, Record]:
+    """A record of Python numbers for each episode of one step."""
+    rows = zip(_returns(ends).tolist(), ends[LENGTH].tolist(), truncated.tolist())
+    records = [{"return": total, "length": steps, "truncated": flag} for total, steps, flag in rows]
+    if infos is not None:
+        for at, record in zip(ends[POSITION].tolist(), records):
+            record["info"] = nest([(path, info[at]) for path, info in infos.items() if at in info])
+    if REWARD not in ends:
+        terms = [(path, sums.tolist()) for path, sums in _terms_in(ends).items()]
+        for index, record in enumerate(records):
+            record["terms"] = nest([(path, sums[index]) for path, sums in terms])
+    return dict(zip(envs.tolist(), records))
+
+
+def _joined_record(ends: Table, envs: Array, truncated: Array, infos: InfoColumns | None) -> Record:
+    """One record, with an array in place of each number, and the last of each string."""
+    record: Record = {"return": _returns(ends), "length": ends[LENGTH], "truncated": truncated}
+    if infos is not None:
+        positions = ends[POSITION].tolist()
+        names = Names()
+        joined = []
+        for path, info in infos.items():
+            values = [info[position] for position in positions if position in info]
+            kinds = {STRING if cls is str else NUMBER for cls in set(map(type, values))}
+            keys = [Key(("info", *path), kind) for kind in sorted(kinds, reverse=True)]
+            names.claim(keys, "in one episode")
+            joined.append((path, values[-1] if STRING in kinds else from_numbers(values)))
+        record["info"] = nest(joined)
+    if REWARD not in ends:
+        record["terms"] = nest(_terms_in(ends).items())
+    return record

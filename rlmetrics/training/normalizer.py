@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats
-from rlmetrics._base.checks import describe, real_number
+from rlmetrics._base.arrays import Array, Shape, Values, as_array
+from rlmetrics._base.checks import describe, real_number, whole_number
 from rlmetrics._base.shards import own_part
 from rlmetrics._engine import states
 from rlmetrics._engine.lock import watch_forks
@@ -20,15 +20,8 @@ from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
 from rlmetrics.training import _running
-from rlmetrics.training._observations import (
-    like_observation,
-    look_up,
-    read_shapes,
-    subscript,
-    with_arrays,
-)
 from rlmetrics.training._running import Operands
-from rlmetrics.trees import Path
+from rlmetrics.trees import Path, leaves, name_of, nest
 
 Observation = Values | Mapping[Any, Any]
 ObservationShape = SupportsIndex | Sequence[SupportsIndex] | Mapping[Any, Any]
@@ -109,7 +102,7 @@ class Normalizer:
         clip: float | None = 10.0,
         eps: float = 1e-8,
     ) -> None:
-        self._shapes = read_shapes(shape)
+        self._shapes = _read_shapes(shape)
         self._comm = resolve(comm)
         self._center = bool(center)
         self._clip = math.inf if clip is None else real_number("clip", clip)
@@ -137,7 +130,7 @@ class Normalizer:
         >>> normalizer.moments["arm"].mean.tolist()
         [2.0, 20.0]
         """
-        return like_observation(_merge(self._shared, self._new))
+        return _like_observation(_merge(self._shared, self._new))
 
     @property
     def scaling(self) -> ScalingOrDict:
@@ -157,7 +150,7 @@ class Normalizer:
                 scale=np.full(shape, operands.scale),
                 clip=np.full(shape, operands.high),
             )
-        return like_observation(scalings)
+        return _like_observation(scalings)
 
     def update(self, x: Observation) -> None:
         """Take in observations, skipping NaN and infinity. They count at once on this rank.
@@ -174,10 +167,10 @@ class Normalizer:
         """
         new = {}
         for path, shape in self._shapes.items():
-            what = subscript("x", path)
-            array = own_part(what, look_up("x", x, path), self._comm, len(shape))
+            what = _subscript("x", path)
+            array = own_part(what, _look_up("x", x, path), self._comm, len(shape))
             _check_shape(what, array, shape)
-            new[path] = _extended(self._new[path], array, shape)
+            new[path] = _running.extended(self._new[path], array)
         self._set_moments(shared=self._shared, new=new)
 
     @overload
@@ -205,22 +198,18 @@ class Normalizer:
         """
         results = {}
         for path, shape in self._shapes.items():
-            what = subscript("x", path)
-            array = as_array(what, look_up("x", x, path))
+            what = _subscript("x", path)
+            array = as_array(what, _look_up("x", x, path))
             _check_shape(what, array, shape)
-            dtype = array.dtype if array.dtype.kind == "f" else np.float32
-            if array.dtype.hasobject:
-                array = as_floats(array)
             with np.errstate(all="ignore"):
-                scaled = _running.scaled(array, self._operands_for(path))
-                results[path] = scaled.astype(dtype, copy=False)
-        observation: Array | dict[Any, Any] = with_arrays(x, results)
+                results[path] = _running.scaled(array, self._operands_for(path))
+        observation: Array | dict[Any, Any] = _with_arrays(x, results)
         return observation
 
     def _operands_for(self, path: Path) -> Operands:
         operands = self._operands.get(path)
         if operands is None:
-            operands = _compute_operands(self._shared[path], self._new[path], self._eps, self._clip)
+            operands = _running.operands(self._shared[path], self._new[path], self._eps, self._clip)
             if not self._center:
                 operands.shift = np.zeros(operands.shift.shape)
             self._operands[path] = operands
@@ -276,7 +265,7 @@ class Normalizer:
             warnings.warn(_COPY_WARNING, stacklevel=2)
         self._set_moments(shared=_merge(self._shared, new), new=self._blank)
         self._inherited = 0
-        return like_observation(new)
+        return _like_observation(new)
 
     def merge(self, *partials: Moments | Mapping[Any, Any]) -> None:
         """Take in what workers have seen, as if by `update`.
@@ -314,8 +303,8 @@ class Normalizer:
     def _read_moments(self, argument: str, tree: object) -> MomentsByPath:
         by_path = {}
         for path, shape in self._shapes.items():
-            what = subscript(argument, path)
-            moments = look_up(argument, tree, path)
+            what = _subscript(argument, path)
+            moments = _look_up(argument, tree, path)
             if not isinstance(moments, Moments):
                 raise TypeError(f"{what} must be Moments, got {describe(moments)}.")
             if moments._shape != shape and moments != Moments():
@@ -366,8 +355,8 @@ class Normalizer:
         shapes = {path: moments._shape for path, moments in shared.items()}
         if shapes != self._shapes:
             raise ValueError(
-                f"This state is for shape {like_observation(shapes)}, "
-                f"not for {like_observation(self._shapes)}."
+                f"This state is for shape {_like_observation(shapes)}, "
+                f"not for {_like_observation(self._shapes)}."
             )
         states.warn_if_inexact(state, self._comm, "sync")
         if not local or not states.owns(state, self._comm):
@@ -396,6 +385,55 @@ class Normalizer:
         watch_forks(self)
 
 
+# Inside a Normalizer, an observation is a flat dict by path. One array has the empty path.
+
+
+def _read_shapes(shape: object) -> dict[Path, Shape]:
+    shapes = {}
+    for path, sizes in leaves(shape) if isinstance(shape, Mapping) else [((), shape)]:
+        what = _subscript("shape", path)
+        if not isinstance(sizes, tuple | list):
+            sizes = [sizes]
+        shapes[path] = tuple(whole_number(what, size, minimum=0) for size in sizes)
+    if not shapes:
+        raise ValueError("shape must have at least one key, got an empty dict.")
+    return shapes
+
+
+def _subscript(argument: str, path: Path) -> str:
+    """What an error calls the part of `argument` at `path`, such as `x['arm/angle']`."""
+    return f"{argument}[{name_of(path)!r}]" if path else argument
+
+
+def _look_up(argument: str, tree: object, path: Path) -> object:
+    """Return the part of `tree` at `path`. Errors call the tree `argument`."""
+    for key in path:
+        if not isinstance(tree, Mapping):
+            raise TypeError(
+                f"{argument} must be a dict down to {name_of(path)!r}, got {describe(tree)}."
+            )
+        if key not in tree:
+            raise ValueError(
+                f"{argument} lacks {name_of(path)!r}, which is in the Normalizer's shape."
+            )
+        tree = tree[key]
+    return tree
+
+
+def _with_arrays(node: Any, arrays: dict[Path, Array], path: Path = ()) -> Any:
+    """Copy the observation `node` as far down as `arrays` reach, with them in place."""
+    if path in arrays:
+        return arrays[path]
+    if not any(target[: len(path)] == path for target in arrays):
+        return node
+    return {key: _with_arrays(child, arrays, (*path, key)) for key, child in node.items()}
+
+
+def _like_observation(by_path: dict[Path, Any]) -> Any:
+    """Return the one value, or the values in nested dicts."""
+    return by_path[()] if () in by_path else nest(by_path.items())
+
+
 def _check_shape(what: str, array: Array, shape: Shape) -> None:
     if shape and array.shape[-len(shape) :] != shape:
         raise ValueError(
@@ -408,47 +446,9 @@ def _check_same_shapes(shapes_by_rank: list[dict[Path, Shape]]) -> None:
     for rank, shapes in enumerate(shapes_by_rank):
         if shapes != first:
             raise ValueError(
-                f"The Normalizer has shape {like_observation(first)} on rank 0 "
-                f"but {like_observation(shapes)} on rank {rank}."
+                f"The Normalizer has shape {_like_observation(first)} on rank 0 "
+                f"but {_like_observation(shapes)} on rank {rank}."
             )
-
-
-def _extended(moments: Moments, batch: Array, shape: Shape) -> Moments:
-    """Return `moments` with the finite values of observations of that `shape` added."""
-    batch_axes = batch.ndim - len(shape)
-    if batch_axes != 1:
-        batch = batch.reshape(math.prod(batch.shape[:batch_axes]), *shape)
-    with np.errstate(all="ignore"):
-        extended = _running.extended(moments, batch)
-        if extended is None:
-            extended = moments.merge(Moments.of(_infinity_as_nan(batch), axis=0))
-    return extended
-
-
-def _infinity_as_nan(batch: Array) -> Array:
-    if batch.dtype.hasobject:  # Integers beyond int64.
-        infinite = np.isinf(as_floats(batch))
-    else:
-        infinite = np.isinf(batch)
-    if infinite.any():
-        return np.where(infinite, np.nan, batch)
-    return batch
-
-
-def _compute_operands(shared: Moments, new: Moments, eps: float, clip: float) -> Operands:
-    mean_and_std = _running.mean_and_std(shared, new)
-    if mean_and_std is not None:
-        mean, std = mean_and_std
-        least_scale, low, high = _running.as_arrays(eps, -clip, clip)
-        return Operands(mean, np.maximum(std, least_scale), low, high)
-    moments = shared.merge(new)
-    ready = moments.count >= 2  # Any other feature is left as it is.
-    return Operands(
-        shift=np.where(ready, moments.mean, 0.0),
-        scale=np.where(ready, np.maximum(moments.std(), eps), 1.0),
-        low=np.where(ready, -clip, -np.inf),
-        high=np.where(ready, clip, np.inf),
-    )
 
 
 def _merge(first: MomentsByPath, *others: MomentsByPath) -> MomentsByPath:

@@ -1,13 +1,14 @@
 import copy
 import dataclasses
 import pickle
-import warnings
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
 from tests.support import INF, NAN, assert_same, need, pickled
+from tests.training.test_normalizer import stored_by_release_0_3
 
 gym = need("gymnasium")
 
@@ -168,6 +169,65 @@ def test_same_step_mode_keeps_the_statistics_of_a_vector_wrapper():
     assert record["info"] == {"episode": {"r": 7}, "a": 1}
 
 
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_vector_wrappers_statistics_may_have_another_key(mode, as_list):
+    envs = gym.make_vec("CartPole-v1", 2, "sync", vector_kwargs={"autoreset_mode": mode})
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(envs, stats_key="stats")
+    queue = envs.return_queue
+    envs = gym.wrappers.vector.DictInfoToList(envs) if as_list else envs
+    episodes = rlm.Episodes(2, autoreset=gym.vector.AutoresetMode(mode))
+    envs.reset(seed=0)
+    records = []
+    for _ in range(50):
+        records += episodes.step(*envs.step(np.zeros(2, int))[1:]).values()
+    assert len(records) > 4
+    assert [record["info"]["stats"]["r"] for record in records] == list(queue)
+
+
+def test_a_nan_reward_makes_its_return_nan_and_metrics_counts_it():
+    episodes = rlm.Episodes(1, autoreset="next_step")
+    # The second NaN is in a step that is only a reset.
+    record = episodes.collect([[1], [NAN], [1], [NAN], [4]], [[0], [0], [1], [0], [1]])
+    assert_same(record["return"], np.array([NAN, 4]))
+    metrics = rlm.Metrics()
+    metrics.add(record)
+    assert metrics.reduce()["return"] == 4
+    assert metrics.skipped_nans == {"return": 1}
+
+
+def test_a_mask_clears_the_terms_below_it():
+    terms = {"cost": {"fuel": [NAN, 2], "time": [9, 3]}, "_cost": np.array([False, True])}
+    record = rlm.Episodes(2, autoreset="next_step").collect(terms, [1, 1])
+    assert record["return"].tolist() == [0, 5]
+
+
+def test_a_step_of_a_few_envs_copies_nothing_of_the_others():
+    episodes = rlm.Episodes(40_000, autoreset="next_step", limit=80_000)
+    arguments = np.ones(8), np.arange(8) < 4, None, {"a": np.ones(8)}
+    episodes.step(*arguments, envs=np.arange(8))
+    tracemalloc.start()
+    records = episodes.step(*arguments, envs=np.arange(8)[::-1])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert {env: record["length"] for env, record in records.items()} == dict.fromkeys(
+        range(4, 8), 2
+    )
+    assert peak < 40_000  # Less than a byte for each env.
+
+
+def test_a_pickle_of_release_0_3():
+    # Rewards of [1, 2, 3], on which env 1 ended, and then 1 for env 0 alone. Each has a quota of 2.
+    episodes = stored_by_release_0_3("others")[2]
+    ended = episodes.step({"goal": [1, 1, 1]}, [1, 1, 1], infos={"t": np.ones(3)})
+    assert {env: (r["return"], r["length"], r["info"]) for env, r in ended.items()} == {
+        0: (3, 3, {}),
+        2: (4, 2, {}),
+    }
+    assert episodes.collect({}, np.ones((4, 3)))["length"].tolist() == [1, 1, 1]
+    assert episodes.finished
+
+
 def test_same_step_terms_that_lack_the_final_step_are_refused():
     terms = {"goal": np.zeros(2), "_goal": np.array([True, False])}
     with pytest.raises(ValueError, match="final_info"):
@@ -282,7 +342,7 @@ def test_any_frameworks_bools_mask_reward_terms_and_env_ids(array):
     assert episodes.step(terms, [1, 0], infos=infos)[0]["terms"] == {"goal": 2}
     with pytest.raises(ValueError, match="final_info"):
         episodes.step(terms, [0, 1])
-    with pytest.warns(UserWarning, match="env_id"):
+    with pytest.raises(ValueError, match="env_id"):
         episodes.step(terms, [0, 0], infos={**infos, "_env_id": array([True, True])})
 
 
@@ -394,13 +454,12 @@ def test_a_copy_goes_on_by_itself(duplicate):
 @pytest.mark.parametrize(
     "infos", [{"env_id": np.array([1, 0], np.int32)}, [{"env_id": 0}, {"env_id": 3}]]
 )
-def test_rows_of_other_envs_warn_once(infos):
+def test_rows_of_other_envs_are_refused(infos):
     episodes = rlm.Episodes(2, autoreset="same_step")
-    with pytest.warns(UserWarning, match=r"envs=infos\['env_id'\]") as caught:
-        assert episodes.step([1, 1], [0, 0], infos=infos) == episodes.collect(
-            [1, 1], [0, 0], infos=infos
-        )
-    assert [warning.filename for warning in caught] == [__file__]
+    for call in (episodes.step, episodes.collect, episodes.step):
+        with pytest.raises(ValueError, match=r"env_id.*envs="):
+            call([1, 1], [0, 0], infos=infos)
+    assert episodes.collect([1, 1], [1, 1])["length"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -415,11 +474,9 @@ def test_rows_of_other_envs_warn_once(infos):
         ([{"env_id": 0}, {}], None),
     ],
 )
-def test_other_env_ids_do_not_warn(infos, envs):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rlm.Episodes(2, autoreset="same_step").step([1, 1], [0, 0], infos=infos, envs=envs)
-    assert not caught
+def test_an_env_id_that_swaps_no_rows_is_taken(infos, envs):
+    episodes = rlm.Episodes(2, autoreset="same_step")
+    assert list(episodes.step([1, 1], [1, 1], infos=infos, envs=envs)) == [0, 1]
 
 
 ROLLOUT = np.ones((3, 2))
@@ -450,6 +507,8 @@ ROLLOUT = np.ones((3, 2))
         ("collect", {"envs": [[[0, 1]]]}, ValueError, r"envs must have shape \(n,\) or \(T, n\)"),
         ("collect", {"infos": [{}, {}, {}]}, TypeError, "infos of a rollout must be a dict"),
         ("collect", {"infos": {"a": {"b": np.ones(2)}}}, ValueError, r"infos\['a/b'\].*\(3, 2\)"),
+        ("step", {"infos": [{}, 3], "envs": [1, 0]}, TypeError, r"infos\[1\]"),
+        ("collect", {"infos": {"a": [[1, "x"]] * 3}, "envs": [1, 0]}, ValueError, "info/a"),
         ("collect", {"infos": {"a": [[1, "x"]] * 3}}, ValueError, "'info/a' is a string"),
         ("collect", {"infos": {"a": [[1, {"b": 1}]] * 3}}, ValueError, "'info/a' is a number"),
         ("collect", {"infos": {"a/b": 1, "a": {"b": 1}}}, ValueError, "the name 'info/a/b'"),

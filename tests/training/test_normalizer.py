@@ -14,6 +14,7 @@ from rlmetrics.testing import run_ranks, shards
 from tests.support import (
     INF,
     NAN,
+    ROOT,
     CutOffComm,
     assert_same,
     needs_fork,
@@ -21,6 +22,14 @@ from tests.support import (
     shared_error,
     through_json,
 )
+
+RELEASE_0_3 = ROOT / "tests/fixtures/release_c25ddc9"
+
+
+def stored_by_release_0_3(name):
+    if np.lib.NumpyVersion(np.__version__) < "1.26.1":
+        pytest.skip("this numpy cannot open the arrays that numpy 2 pickled")
+    return pickle.loads((RELEASE_0_3 / f"{name}.pickle").read_bytes())
 
 
 def synced(rounds_by_rank, shape=()):

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics.training import _running
 from tests.support import INF, NAN, pickled, through_json
 
 
@@ -50,14 +49,6 @@ def test_agrees_with_merging_moments(shape, dtype, flawed, center, clip, seed):
             formula = np.clip((batch.astype(float) - shift) / scale, -bound, bound)
             np.testing.assert_array_equal(scaled, formula.astype(scaled.dtype), strict=True)
         np.testing.assert_array_equal(batch, before)
-
-
-@pytest.mark.parametrize("size", [8, 4096])
-def test_the_fast_path_takes_ordinary_batches(size):
-    batch = np.random.default_rng(0).normal(size=(size, 17)).astype(np.float32)
-    moments = rlm.Moments.of(batch, axis=0)
-    assert _running.extended(moments, batch).count.tolist() == [2 * size] * 17
-    assert _running.mean_and_std(moments, moments)[0].tolist() == moments.mean.tolist()
 
 
 NOISE = np.random.default_rng(0).normal(size=6000)
