@@ -34,7 +34,8 @@ def distributed(value):
 
 
 def test_no_example_lacks_a_test():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/docs/test_*example*.py"))
+    paths = *ROOT.glob("tests/docs/test_*example*.py"), *ROOT.glob("tests/recipes/test_*.py")
+    tests = "".join(path.read_text() for path in paths)
     untested = {path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in tests}
     assert untested == {"local_ray" + ".py"}  # The helper that the Ray examples start Ray with.
 

@@ -17,7 +17,7 @@ def first_run(logger):
         metrics.add({"loss": step, "won %": True, "phase": "train", "unset": None})
         logger.log(step)
         saved.setdefault("logger", logger.state_dict())
-    logger.write({"eval": 1.5, "returns": [1, 2]}, 15)
+    logger.write({"eval": 1.5, "returns": [1, 2], "reward//data": 2, "/../a/": 3}, 15)
 
 
 def second_run(logger):

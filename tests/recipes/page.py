@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import rlmetrics as rlm
-from tests.support import ROOT, run
+from tests.support import ROOT, need, run
 from tests.support.logs import read_csv
 
 PAGE = (ROOT / "docs/recipes.md").read_text("utf-8")
@@ -22,7 +22,10 @@ BLOCKS = [
 def recipe(heading, **given):
     """Run a recipe with the names that it takes from the user's program, and return all names."""
     names = {"__name__": "__main__", "rlm": rlm, "np": np, **given}
-    exec(compile(dict(BLOCKS)[heading], f"<{heading}>", "exec"), names)
+    code = dict(BLOCKS)[heading]
+    if "torch." in code:
+        names["torch"] = need("torch")
+    exec(compile(code, f"<{heading}>", "exec"), names)
     return names
 
 

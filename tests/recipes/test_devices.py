@@ -41,7 +41,17 @@ def two_rollouts(horizon):
         normalizer=rlm.Normalizer(1),
         episodes=rlm.Episodes(2, autoreset="same_step"),
     )["rollout"]
-    with device.reads() as reads:
+
+    class NoFloat64(device.torch.overrides.TorchFunctionMode):
+        """Makes the device refuse it, as MPS does."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, device.torch.Tensor) and not result.is_cpu:
+                assert result.dtype != device.torch.float64, function
+            return result
+
+    with NoFloat64(), device.reads() as reads:
         rollout(rollout(env.time[:, None]))
     return {
         "reads": len(reads),
@@ -82,11 +92,3 @@ def test_a_psum_counts_once():
     need_installed("jax")
     wanted = {"tokens": 10, "tokens_by_psum": 10, "tokens_of_all_copies": 40}
     assert json.loads(job("pmap")) == wanted
-
-
-def test_losses_with_names_stay_apart():
-    losses = tuple(need("torch").tensor([1.0, 2.0, 6.0], requires_grad=True))
-    metrics = rlm.Metrics()
-    recipe("A tuple of losses", losses=losses, metrics=metrics)
-    metrics.add({"unnamed": losses})
-    assert metrics.reduce() == {"loss": {"policy": 1, "value": 2, "entropy": 6}, "unnamed": 3}

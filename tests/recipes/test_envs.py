@@ -77,6 +77,7 @@ def push_left(observations):
     return np.zeros(len(observations), np.int32)
 
 
+@pytest.mark.slow
 def test_an_async_pool_gives_its_own_lengths():
     pool, metrics, wanted = async_pool(), rlm.Metrics({"*": rlm.Concat()}), []
 
@@ -95,18 +96,6 @@ def test_an_async_pool_gives_its_own_lengths():
     result = concatenated(metrics)
     assert result["episode/length"] == result["episode/return"] == wanted
     assert {9, 10} <= set(wanted) <= {8, 9, 10, 11}
-
-
-def test_vector_infos_count_only_the_envs_that_gave_them():
-    gym = need("gymnasium")
-    singles = [gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1")) for _ in range(4)]
-    envs = gym.vector.SyncVectorEnv([lambda env=env: env for env in singles])
-    envs.reset(seed=0)
-    metrics = rlm.Metrics()
-    recipe("Vector infos", envs=envs, steps=100, act=push_left, metrics=metrics)
-    wanted = np.mean([score for env in singles for score in env.return_queue])
-    result = metrics.reduce()["episode"]
-    assert result["info"]["episode"]["r"] == result["return"] == pytest.approx(wanted)
 
 
 def test_torchrls_batches_give_episodes_in_order_of_time():

@@ -1,9 +1,7 @@
 import re
 
-from tests.recipes.page import BLOCKS, PAGE
+from tests.recipes.page import BLOCKS
 from tests.support import ROOT
-
-LONGER = {"Stable-Baselines3": 30, "Lightning": 40}
 
 
 def test_every_recipe_is_run_by_a_test():
@@ -16,10 +14,4 @@ def test_every_recipe_is_run_by_a_test():
 def test_every_recipe_is_short():
     for heading, code in BLOCKS:
         glue = [line for line in code.splitlines() if not re.match("$|import |from ", line)]
-        assert len(glue) <= LONGER.get(heading, 14), heading
-
-
-def test_the_table_of_contents_has_every_recipe():
-    contents = PAGE.partition("\n## ")[0]
-    anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading, _ in BLOCKS}
-    assert set(re.findall(r"\]\(#(.*?)\)", contents)) == anchors
+        assert len(glue) <= 14, heading

@@ -1,11 +1,13 @@
-"""The Stable-Baselines3 recipe, against the numbers of the model's own writers."""
+"""The Stable-Baselines3 callback, against the numbers of the model's own writers."""
+
+import sys
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.recipes.page import logged, recipe
-from tests.support import need
+from tests.recipes.page import logged
+from tests.support import ROOT, need, needs_process_groups, run
 
 gym = need("gymnasium")
 torch = need("torch")
@@ -16,9 +18,9 @@ sb3_logger = need("stable_baselines3.common.logger")
 vec_env = need("stable_baselines3.common.vec_env")
 make_vec_env = need("stable_baselines3.common.env_util").make_vec_env
 
-pytestmark = pytest.mark.slow
+Log = need("docs.examples.sb3_callback").Log
 
-Log = recipe("Stable-Baselines3")["Log"]
+pytestmark = pytest.mark.slow
 
 OPTIONS = {
     "A2C": {"n_steps": 1},
@@ -59,12 +61,13 @@ def assert_episodes_are_the_models(rows):
         assert row["episode/length"] == pytest.approx(row["rollout/ep_len_mean"])
 
 
-@pytest.mark.parametrize("algorithm", ["A2C", "DQN"])
-def test_the_window_equals_ep_rew_mean(algorithm, tmp_path):
-    model = small_model(algorithm, make_vec_env("CartPole-v1", 32, seed=0))
+@pytest.mark.parametrize(("algorithm", "window"), [("A2C", 100), ("DQN", 10)])
+def test_the_window_is_the_models(algorithm, window, tmp_path):
+    envs = make_vec_env("CartPole-v1", 32, seed=0)
+    model = small_model(algorithm, envs, stats_window_size=window)
     model.learn(4900, log_to_csv(), log_interval=30)
     rows = logged(tmp_path)
-    assert len(model.ep_info_buffer) == 100
+    assert len(model.ep_info_buffer) == window
     assert_episodes_are_the_models(rows)
     assert "train/learning_rate" in rows[-1]
     model.save("model")
@@ -148,11 +151,12 @@ def test_returns_are_unscaled_behind_vec_normalize(algorithm, tmp_path):
 
 
 @ppo_and_sac
-def test_a_resume_goes_on_from_its_checkpoint(algorithm, tmp_path):
-    checkpoints = callbacks.CheckpointCallback(48, "run")
+@pytest.mark.parametrize("step", [192, 168], ids=["end of a rollout", "middle"])
+def test_a_resume_goes_on_from_its_checkpoint(algorithm, step, tmp_path):
+    checkpoints = callbacks.CheckpointCallback(step // 4, "run")
     small_model(algorithm, pendulums()).learn(320, [log_to_csv(), checkpoints])
-    kept = [row for row in logged(tmp_path) if row["step"] <= 192]
-    model = getattr(sb3, algorithm).load("run/rl_model_192_steps", pendulums(), device="cpu")
+    kept = [row for row in logged(tmp_path) if row["step"] <= step]
+    model = getattr(sb3, algorithm).load(f"run/rl_model_{step}_steps", pendulums(), device="cpu")
     model.learn(128, log_to_csv(), reset_num_timesteps=False)
 
     rows = logged(tmp_path)
@@ -162,7 +166,7 @@ def test_a_resume_goes_on_from_its_checkpoint(algorithm, tmp_path):
     assert_episodes_are_the_models(rows)
     first = rows[len(kept)]
     steps_taken = first["time/steps_per_second"] * first["time/interval"]
-    assert steps_taken == pytest.approx(first["step"] - 192)
+    assert steps_taken == pytest.approx(first["step"] - step)
 
 
 def test_one_callback_serves_several_calls_of_learn(tmp_path):
@@ -180,10 +184,63 @@ def test_a_metric_of_the_users_own_covers_its_interval(tmp_path):
     class LogSteps(Log):
         def _on_step(self):
             self.metrics.add({"calls": self.n_calls})
-            return super()._on_step()
+            return True
 
-    small_model("PPO", pendulums()).learn(128, LogSteps([rlm.CSV("run/progress.csv")]))
-    assert [row["calls"] for row in logged(tmp_path)] == [8.5, 24.5]
+    log = LogSteps([rlm.CSV("run/progress.csv")], {"calls": rlm.Min()})
+    small_model("PPO", pendulums()).learn(128, log)
+    assert [row["calls"] for row in logged(tmp_path)] == [1, 17]
+
+
+class CtrlC(callbacks.BaseCallback):
+    def _on_step(self):
+        if self.num_timesteps == 160:
+            raise KeyboardInterrupt
+        return True
+
+
+@pytest.mark.parametrize("reused", ["callback", "model", "logger"])
+def test_learning_on_after_ctrl_c_gives_one_row_for_each_step(reused, tmp_path):
+    own_logger = sb3_logger.configure("own", ["csv"])
+    model = small_model("PPO", pendulums())
+    model.set_logger(own_logger)
+    log = log_to_csv()
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(320, [log, CtrlC()])
+    if reused == "logger":
+        model.save("model")
+        model = sb3.PPO.load("model", pendulums(), device="cpu")
+        model.set_logger(own_logger)
+    model.learn(128, log if reused == "callback" else log_to_csv(), reset_num_timesteps=False)
+    own_logger.close()
+    rows = logged(tmp_path)
+    assert [row["step"] for row in rows] == [64, 128, 224, 288]
+    assert_episodes_are_the_models(rows)
+
+
+def test_the_models_logger_closes_after_ctrl_c(tmp_path):
+    model = small_model("PPO", pendulums())
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(320, [log_to_csv(), CtrlC()])
+    model.logger.close()
+    assert [row["step"] for row in logged(tmp_path)] == [64, 128]
+
+
+def test_a_second_run_in_one_folder_sets_the_first_aside(tmp_path):
+    for steps in (192, 128):
+        small_model("PPO", pendulums()).learn(steps, log_to_csv())
+    assert [row["step"] for row in logged(tmp_path)] == [64, 128]
+
+
+@needs_process_groups
+def test_the_script_resumes(tmp_path):
+    script = ROOT / "docs/examples" / "sb3_callback.py"
+    for _ in range(2):
+        run(sys.executable, script, "--steps", 1024, "--folder", tmp_path)
+    rows = logged(tmp_path, "progress.csv")
+    assert [row["step"] for row in rows] == [1024, 2048]
+    for row in rows:
+        assert row["time/steps_per_second"] > 0
+        assert row["episode/return/p10"] < row["rollout/ep_rew_mean"] < row["episode/return/p90"]
 
 
 class FourLives(gym.Env):

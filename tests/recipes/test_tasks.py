@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import pytest
 
@@ -45,7 +43,7 @@ def test_the_best_checkpoint_outlives_a_resume_from_an_earlier_step(tmp_path):
     policy = torch.nn.Linear(1, 1)
 
     def train(scores):
-        names = recipe("Keeping the best checkpoint", policy=policy, comm=None)
+        names = recipe("The best checkpoint", policy=policy, comm=None)
         for step, score in scores.items():
             torch.nn.init.constant_(policy.bias, score)
             names["keep_if_best"](score, step)
@@ -66,7 +64,7 @@ def test_scaled_rewards_equal_those_of_vec_normalize():
     envs = wrapper(envs, norm_obs=False, gamma=0.9)
     envs.ret_rms.count = 0  # Without its made-up first sample.
     given = {"num_envs": 4, "gamma": 0.9, "comm": None}
-    scale = recipe("Scaling rewards by the discounted return", **given)["scale"]
+    scale = recipe("Scaling rewards", **given)["scale"]
     envs.reset()
     for actions in np.random.default_rng(0).uniform(-2, 2, (100, 4, 1)):
         _, wanted, dones, _ = envs.step(actions)
@@ -81,30 +79,34 @@ def test_an_exported_policy_acts_as_the_trained_one():
     seen[:, 3], fresh[0] = NAN, 500
     normalizer.update(seen)
     given = {"normalizer": normalizer, "policy": policy, "example": torch.zeros(50, 4)}
-    recipe("Exporting a policy with its filter", **given)
+    whole = recipe("Exporting a policy with its filter", **given)["whole"]
     exported = torch.export.load("policy.pt2").module()
     assert torch.equal(exported(torch.tensor(fresh)), policy(torch.tensor(normalizer(fresh))))
 
+    for_mps = torch.export.export(whole.float(), (given["example"],)).module()
+    assert {buffer.dtype for buffer in for_mps.buffers()} == {torch.float32}
+    inputs = torch.tensor(fresh)
+    torch.testing.assert_close(for_mps(inputs), exported(inputs), atol=0.05, rtol=0)
+
 
 def test_eps_calms_a_feature_that_was_constant():
-    assert np.concatenate(recipe("Choosing eps")["jumps"]) == pytest.approx([10, 0.1])
+    assert recipe("Choosing `eps`")["scaled"] == pytest.approx([0.1])
 
 
 @pytest.mark.slow
-def test_seeds_that_log_at_different_steps_make_one_curve(tmp_path):
+def test_training_and_evaluation_in_one_file_are_both_unbroken_curves(tmp_path):
     need("pandas")
     need("matplotlib").use("agg")
-    steps, slopes = [(0, 10, 20, 40), (5, 20, 30), (0, 15, 30, 45)], [1, 2, 6]
-    for seed, slope in enumerate(slopes):
-        with rlm.Logger(rlm.Metrics(), [rlm.CSV(f"runs/{seed}/progress.csv")]) as logger:
-            for step in steps[seed]:
-                logger.write({"episode": {"return": slope * step}}, step)
-                logger.write({f"eval_{seed}": 1, "phase": "eval"}, step + seed)
-    names = recipe("Plotting several seeds")
-    names["plt"].close(names["figure"])
-    assert names["table"].groupby("seed").size().tolist() == [8, 6, 8]
-    x, y = names["axes"].lines[0].get_xydata().T
-    assert (x.tolist(), y) == ([5, 10, 15, 20, 30], pytest.approx(3 * x))
-    band = names["axes"].collections[0].get_paths()[0].vertices
-    assert abs(band[:, 1] - 3 * band[:, 0]) == pytest.approx(math.sqrt(7) * band[:, 0])
+    metrics = rlm.Metrics()
+    with rlm.Logger(metrics, [rlm.CSV("run/progress.csv")]) as logger:
+        for step in (10, 20, 30, 40):
+            metrics.add({"episode": {"return": 2 * step}})
+            logger.log(step)
+        for step in (10, 35):
+            logger.write({"eval": {"episode": {"return": 3 * step}}, "phase": "late"}, step)
+    axes = recipe("Plotting")["axes"]
+    need("matplotlib.pyplot").close(axes.figure)
+    training, evaluation = (line.get_xydata().tolist() for line in axes.lines)
+    assert training == [[10, 20], [20, 40], [30, 60], [40, 80]]
+    assert evaluation == [[10, 30], [35, 105]]
     assert (tmp_path / "return.png").read_bytes().startswith(b"\x89PNG")

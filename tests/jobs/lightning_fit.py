@@ -1,7 +1,7 @@
-"""Fit, resume and test with the Lightning recipe, on two processes.
+"""Runs with the Lightning callback, on two processes.
 
-With no arguments it spawns them for each call, as "ddp_spawn" does. With FOLDER and RANK it is one
-of two that a launcher has started, as under "ddp".
+`lightning_fit.py FOLDER` spawns them for each call, as "ddp_spawn" does. With a RANK after that, it
+is one of two that a launcher has started, as under "ddp".
 """
 
 import os
@@ -16,9 +16,10 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
-from tests.recipes.page import recipe
+import rlmetrics as rlm
+from docs.examples.lightning_callback import Log
 
-Log = recipe("Lightning")["Log"]
+RULES = {"samples": rlm.Lifetime()}
 
 
 class MeetInFile(DDPStrategy):
@@ -51,7 +52,7 @@ class Model(lightning.LightningModule):
         x = batch["x"] + self.shift
         loss = x.square().mean() + 0 * self.weight
         self.log(name, loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(x))
-        return {"loss": loss, "x": x, "max_x": x}
+        return {"loss": loss, "x": x, "max_x": x, "samples": len(x)}
 
     def training_step(self, batch, index):
         return self.step("train", batch)
@@ -66,17 +67,26 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+class LossIsEpoch(Model):
+    """It ignores its batches, since a loader starts over after a resume within an epoch."""
+
+    def training_step(self, batch, index):
+        loss = self.current_epoch + 0 * self.weight
+        return {"loss": loss, "rank": self.global_rank, "samples": 1}
+
+
 def loader(samples):
     """The numbers below `samples`, in batches that are dicts, the last of them smaller."""
     return DataLoader([{"x": float(x)} for x in range(samples)], batch_size=3)
 
 
-def new_trainer(epochs, **options):
+def new_trainer(epochs, folder="run", *, saving=None, **options):
+    saving = saving or {"filename": "{epoch}"}
     return lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
-        callbacks=[Log(), ModelCheckpoint("run", "{epoch}", monitor="val", save_top_k=-1)],
-        logger=CSVLogger(".", "own", version=f"{epochs}_epochs"),
+        callbacks=[Log(folder, RULES), ModelCheckpoint(folder, save_top_k=-1, **saving)],
+        logger=CSVLogger(folder, "own", version=f"{epochs}_epochs"),
         plugins=[LightningEnvironment()],  # Or Lightning would start MPI, to look for a cluster.
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -86,22 +96,44 @@ def new_trainer(epochs, **options):
 
 def fit_resume_and_test(devices, new_strategy):
     """Fit 2 epochs, go back to the first and fit up to 4, and test the best, which is the first."""
-    options = {"devices": devices, "accumulate_grad_batches": 4}
+    saving = {"filename": "{epoch}", "monitor": "val"}
+    options = {"devices": devices, "accumulate_grad_batches": 4, "saving": saving}
     trainer = new_trainer(2, strategy=new_strategy(), **options)
     trainer.fit(Model(), loader(28), loader(16))
 
     model = Model()
     trainer = new_trainer(4, strategy=new_strategy(), **options)
     trainer.fit(model, loader(28), loader(16), ckpt_path="run/epoch=0.ckpt")
-    trainer.logger = CSVLogger(".", "own", version="test")  # A spawned one starts its file anew.
+    trainer.logger = CSVLogger("run", "own", version="test")  # A spawned one starts its file anew.
     trainer.test(model, loader(8), ckpt_path="best", verbose=False)
+    return trainer
+
+
+def resume_from_step(step, devices, new_strategy, batches=None):
+    """Fit 3 epochs of 4 steps with a checkpoint every `step`, and again from the first of those."""
+    folder = f"from_{step}"
+    options = {"devices": devices, "saving": {"filename": "{step}", "every_n_train_steps": step}}
+    for checkpoint in (None, f"{folder}/step={step}.ckpt"):
+        trainer = new_trainer(3, folder, strategy=new_strategy(), **options)
+        trainer.fit(LossIsEpoch(), batches or loader(12 * devices), ckpt_path=checkpoint)
+
+
+def spawned():
+    return MeetInFile(tempfile.mkdtemp(dir=os.getcwd()), "spawn")
+
+
+def launched():
+    return MeetInFile(os.getcwd(), "popen")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        fit_resume_and_test(2, lambda: MeetInFile(tempfile.mkdtemp(dir=os.getcwd()), "spawn"))
+    os.chdir(sys.argv[1])
+    if len(sys.argv) == 2:
+        trainer = fit_resume_and_test(2, spawned)
+        trainer.save_checkpoint("parent.ckpt")  # From a process that ran none of the hooks.
     else:
-        os.chdir(sys.argv[1])
         os.environ["LOCAL_RANK"] = sys.argv[2]
-        fit_resume_and_test(2, lambda: MeetInFile(os.getcwd(), "popen"))
+        fit_resume_and_test(2, launched)
+        for step in (4, 6):
+            resume_from_step(step, 2, launched)
         torch.distributed.barrier()
