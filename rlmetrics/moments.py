@@ -378,7 +378,10 @@ def _read_batch(values: Values, weight: Values | None, comm: Communicator | None
 
 def _deviation_to_divide_by(pooled: Summary, ddof: int) -> float:
     if summary.outweighs(pooled, ddof):
-        return math.sqrt(summary.variance(pooled, ddof))
+        variance = summary.variance(pooled, ddof)
+        if variance == math.inf:  # Every value would come out as 0.
+            raise ValueError("standardize has values whose variance overflows. Scale them down.")
+        return math.sqrt(variance)
     if pooled.size == 0 or pooled.low == pooled.high:
         return 0.0
     raise ValueError(

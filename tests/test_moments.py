@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
@@ -107,6 +107,42 @@ def test_extreme_floats_keep_their_mean():
     outlier_first = [Moments.of([1e15]), *[Moments.of(np.full(1000, 1e-3))] * 1000]
     mean = functools.reduce(Moments.merge, outlier_first).mean
     assert mean == pytest.approx((1e15 + 1000) / 1_000_001, rel=1e-14)
+
+
+huge = st.sampled_from([1.7e308, -1.7e308, 1.6e308, -1e308, 1e200, 1.0, 0.0])
+
+
+@given(st.lists(huge, min_size=1, max_size=20), st.data())
+@example([1.7e308, 1.7e308, -1.7e308], None)
+def test_a_sum_that_overflows_spoils_no_mean(values, data):
+    parts = data.draw(shards(np.array(values))) if data else [np.array(values)]
+
+    def rank(comm):
+        own = parts[comm.rank]
+        metrics = rlm.Metrics({"x": rlm.Stats()}, comm=comm)
+        metrics.add({"x": own})
+        stats = metrics.reduce()["x"]
+        columns = Moments.of(np.stack([own, own * 0], axis=1), axis=0).allreduce(comm)
+        weighted = rlm.nanmoments(own, comm, ddof=0, weight=np.full(len(own), 3))
+        assert (columns.mean[1], columns.std()[1]) == (0, 0)
+        means = [rlm.nanmean(own, comm), weighted.mean, stats["mean"], columns.mean[0]]
+        return means, [weighted.std, stats["std"], columns.std()[0]]
+
+    means, stds = run_ranks(rank, len(parts))[0]
+    largest = max(map(abs, values))
+    assert means == pytest.approx([statistics.mean(values)] * 4, abs=1e-14 * largest)
+    overflows = largest > 1 and len(set(values)) > 1
+    assert stds == pytest.approx([INF if overflows else statistics.pstdev(values)] * 3)
+
+
+def test_weights_whose_sum_overflows_give_no_number():
+    assert_same(tuple(rlm.nanmoments([1, 3], weight=[1e308, 1e308])), (2, NAN, NAN))
+
+
+def test_standardize_refuses_a_variance_that_overflows():
+    error = shared_error(lambda comm: rlm.standardize([1e200 * comm.rank], comm), 2)
+    assert isinstance(error, ValueError)
+    assert "overflows" in str(error)
 
 
 def test_moments_are_immutable_and_picklable():

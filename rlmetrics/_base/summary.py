@@ -112,6 +112,8 @@ def of_values(values: Array, weights: Array | None = None) -> Summary:
     with np.errstate(all="ignore"):
         weight = float(len(values) if weights is None else weights.sum())
         rough_mean = float(_weighted(values, weights).sum()) / weight
+        if not math.isfinite(rough_mean):  # The sum may have overflowed, as its shares cannot.
+            rough_mean = float(_weighted(values / weight, weights).sum())
         # Held within the extrema, equal values get their exact mean and a deviation of exactly 0.
         centre = min(max(rough_mean, as_float(low)), as_float(high))
         deviations = values - centre
@@ -120,6 +122,8 @@ def of_values(values: Array, weights: Array | None = None) -> Summary:
         squares = float(np.multiply(weighted_deviations, deviations, out=deviations).sum())
     if squares < math.inf:  # They were taken about the centre, and not about the mean.
         squares = max(squares - weight * offset * offset, 0.0)
+    else:  # The offset may have overflowed too, and is nothing beside such a spread.
+        offset = 0.0
     return Summary(len(values), weight, centre, offset, squares, low, high)
 
 
@@ -138,24 +142,22 @@ def of_columns(rows: Array) -> Summary:
     with np.errstate(all="ignore"):
         low = np.fmin.reduce(rows)
         high = np.fmax.reduce(rows)
-        total = np.add.reduce(rows)
+        rough_mean = np.add.reduce(rows) / height
         count = np.full(width, height)
         is_nan = None
-        if np.isnan(total).any():
+        if not np.isfinite(rough_mean).all():  # There is a NaN, or the sum may have overflowed.
             is_nan = np.isnan(rows)
             count -= is_nan.sum(axis=0)
-            total = np.where(is_nan, 0.0, rows).sum(axis=0)
-        divisor = np.maximum(count, 1)
-        centre = np.fmin(np.fmax(total / divisor, low), high)
+            shares = rows / count
+            shares[is_nan] = 0.0
+            rough_mean = np.add.reduce(shares)
+        centre = np.fmin(np.fmax(rough_mean, low), high)
         deviations = rows - centre
         if is_nan is not None:
             deviations[is_nan] = 0.0
-        offset = np.add.reduce(deviations) / divisor
         squares = np.einsum("ij,ij->j", deviations, deviations)
-        # Rounding must not take the squares below 0. Where they overflowed, this floor is NaN,
-        # which `fmax` ignores, so that they do not turn into 0.
-        floor = 0.0 * squares
-        squares = np.fmax(squares - count * offset * offset, floor)
+        offset = np.where(squares < math.inf, np.add.reduce(deviations) / np.maximum(count, 1), 0.0)
+        squares = np.maximum(squares - count * offset * offset, 0.0)
     return Summary(count, count.astype(np.float64), centre, offset, squares, low, high)
 
 
@@ -168,12 +170,10 @@ def merge(left: Summary, right: Summary) -> Summary:
     heavy, light = (left, right) if left.weight >= right.weight else (right, left)
     weight = left.weight + right.weight
     fraction = light.weight / weight
-    if math.isinf(light.centre - heavy.centre):  # The means are further apart than float64 can say.
-        centre = heavy.centre * (1 - fraction) + light.centre * fraction
+    centre, offset, squares = pool(heavy, light, fraction)
+    if not math.isfinite(centre):
+        centre = _mean_of_far_means(heavy, light, fraction)
         offset = 0.0
-        squares = math.inf
-    else:
-        centre, offset, squares = pool(heavy, light, fraction)
     low = extreme(min, left.low, right.low)
     high = extreme(max, left.high, right.high)
     return Summary(left.size + right.size, weight, centre, offset, squares, low, high)
@@ -189,7 +189,12 @@ def merge_columns(left: Summary, right: Summary) -> Summary:
         light = _where(is_right_heavier, left, right)
     weight = left.weight + right.weight
     with np.errstate(all="ignore"):
-        centre, offset, squares = pool(heavy, light, light.weight / np.maximum(weight, 1.0))
+        fraction = light.weight / np.maximum(weight, 1.0)
+        centre, offset, squares = pool(heavy, light, fraction)
+        is_near = np.isfinite(centre)
+        if not is_near.all():
+            centre = np.where(is_near, centre, _mean_of_far_means(heavy, light, fraction))
+            offset = np.where(is_near, offset, 0.0)
     low = np.fmin(left.low, right.low)
     high = np.fmax(left.high, right.high)
     return Summary(left.size + right.size, weight, centre, offset, squares, low, high)
@@ -213,6 +218,11 @@ def pool(heavy: Summary, light: Summary, fraction: Field) -> tuple[Field, Field,
     return centre, rounded_away, squares
 
 
+def _mean_of_far_means(heavy: Summary, light: Summary, fraction: Field) -> Field:
+    """The centre of both, where the gap that `pool` takes between their means overflows."""
+    return (heavy.centre + heavy.offset) * (1 - fraction) + (light.centre + light.offset) * fraction
+
+
 def extreme(pick: Callable[[float, float], float], left: float, right: float) -> float:
     """`pick(left, right)`: an int if both are, else a float, whichever of the two wins."""
     winner = pick(left, right)
@@ -220,7 +230,9 @@ def extreme(pick: Callable[[float, float], float], left: float, right: float) ->
 
 
 def mean(summary: Summary) -> float:
-    """The mean of a summary of values, or NaN if it is empty."""
+    """The mean of a summary of values, or NaN if it is empty or its weights overflow."""
+    if summary.weight == math.inf:
+        return math.nan
     if _is_finite(summary):
         return float(summary.centre + summary.offset)
     # One infinity wins, and two of opposite signs give NaN, as they would in a sum.
@@ -229,7 +241,7 @@ def mean(summary: Summary) -> float:
 
 def variance(summary: Summary, ddof: int) -> float:
     """The variance of a summary of values, with its weights as frequencies, or else NaN."""
-    if _is_finite(summary) and outweighs(summary, ddof):
+    if _is_finite(summary) and outweighs(summary, ddof) and summary.weight < math.inf:
         return float(summary.squares / (summary.weight - ddof))
     return math.nan
 

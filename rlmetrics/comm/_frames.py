@@ -4,11 +4,10 @@ A message is its length and then a pickle. It travels in frames, one for each ro
 transport, and ranks with less to send pad theirs with zeros.
 """
 
-import contextlib
 import pickle
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -27,11 +26,34 @@ _LARGEST_FRAME = 1 << 26
 
 def allgather_framed(gather: Gather, obj: object) -> list[Any]:
     """Gather `obj` through `gather`, which maps bytes of shape (n,) to shape (ranks, n)."""
-    message = _encode(obj)
-    # If a rank left between two rounds, its next first frame would meet the others' second.
-    with signals_postponed():
-        rounds = _gather_rounds(gather, message)
+    rounds = _gather_past_ctrl_c(gather, _encode(obj))
     return [_decode(np.concatenate(frames)) for frames in zip(*rounds)]
+
+
+def _gather_past_ctrl_c(gather: Gather, message: Bytes) -> list[Bytes]:
+    """Handle a first Ctrl-C only after the last round. A second one is handled at once.
+
+    If a rank left between two rounds, its next first frame would meet the others' second. No other
+    signal is held back, because setting a handler removes any native one that lies on top of it,
+    such as JAX's for pre-emption on SIGTERM.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return _gather_rounds(gather, message)  # No handler can run on this thread.
+    held: list[FrameType | None] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        held.append(frame)
+        signal.signal(number, handler)
+
+    try:
+        signal.signal(signal.SIGINT, hold)
+        return _gather_rounds(gather, message)
+    finally:
+        if signal.getsignal(signal.SIGINT) is hold:  # A handler that ran may have set another.
+            signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, held[0])
 
 
 def _gather_rounds(gather: Gather, message: Bytes) -> list[Bytes]:
@@ -73,50 +95,3 @@ def _length(message: Bytes) -> int:
 
 def _decode(padded: Bytes) -> Any:
     return pickle.loads(padded[_HEADER_SIZE : _length(padded)].data)
-
-
-_Handler = Callable[[int, FrameType | None], object]
-
-_SIGNALS = signal.valid_signals()
-
-
-@contextlib.contextmanager
-def signals_postponed() -> Iterator[None]:
-    """Run the handler of a signal that comes during the block, such as Ctrl-C's, after it.
-
-    The same signal a second time is handled at once, so that a user can leave a block that hangs.
-    """
-    handlers = _python_handlers()
-    postponed: dict[int, FrameType | None] = {}
-    # A handler may raise while the others are being put back, and so leave `postpone` installed.
-    # Once the block is over, it therefore passes each signal straight on.
-    is_over = False
-
-    def postpone(number: int, frame: FrameType | None) -> None:
-        if is_over or number in postponed:
-            handlers[number](number, frame)
-        else:
-            postponed[number] = frame
-
-    def restore(number: int) -> None:
-        if signal.getsignal(number) is postpone:  # A handler that ran may have installed another.
-            signal.signal(number, handlers[number])
-        if number in postponed:
-            handlers[number](number, postponed[number])
-
-    with contextlib.ExitStack() as at_end:
-        try:
-            for number in handlers:
-                at_end.callback(restore, number)
-                signal.signal(number, postpone)
-            yield
-        finally:
-            is_over = True
-
-
-def _python_handlers() -> dict[int, _Handler]:
-    """The handlers that could run on this thread. Python runs them on the main thread only."""
-    if threading.current_thread() is not threading.main_thread():
-        return {}
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    return {number: handler for number, handler in handlers.items() if callable(handler)}

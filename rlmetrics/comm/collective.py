@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rlmetrics._base.checks import as_list, in_context
-from rlmetrics.comm._packing import Packed
+from rlmetrics.comm._packing import Devices, pack, unpack
 from rlmetrics.comm.protocol import Communicator, LocalComm, resolve
 
 T = TypeVar("T")
@@ -108,15 +108,15 @@ def allgather_flat(items: Iterable[T], comm: Communicator | None = None) -> list
         comm: The ranks to gather from. None means this process alone.
 
     Returns:
-        An equal list on every rank. Between ranks the items travel as copies, in which a tensor
-        keeps its class, dtype, device and `requires_grad`, but not its graph.
+        An equal list of copies on every rank, also in one process. A tensor keeps its class, dtype
+        and `requires_grad`, but not its graph. One from a GPU arrives on the GPU that this rank's
+        own items are on, or else on the CPU. A replicated `DTensor` arrives as a plain tensor.
 
     >>> from rlmetrics.testing import run_ranks
     >>> returns = [[1, 2], [], [3]]
     >>> run_ranks(lambda comm: allgather_flat(returns[comm.rank], comm), 3)
     [[1, 2, 3], [1, 2, 3], [1, 2, 3]]
     """
-    if type(resolve(comm)) is LocalComm:
-        return as_list("items", items)
-    ranks: list[Any] = exchange(comm, "allgather_flat", lambda: Packed(items))
-    return flatten_lists(ranks)
+    devices: Devices = {}
+    ranks = exchange(comm, "allgather_flat", lambda: pack(items, devices))
+    return [item for data in ranks for item in unpack(data, devices)]

@@ -41,7 +41,7 @@ class JaxComm:
     def allgather(self, obj: Any) -> list[Any]:
         """Wait for every process, and return their objects.
 
-        A signal that comes meanwhile, such as Ctrl-C, is handled once they have all arrived.
+        A Ctrl-C that comes meanwhile is handled once they have all arrived.
 
         Args:
             obj: This rank's object, which can be pickled. It travels as bytes, so JAX does not
@@ -57,7 +57,11 @@ class JaxComm:
 
     def _gather(self, frame: Bytes) -> Bytes:
         multihost = import_optional("jax.experimental.multihost_utils", extra="jax")
-        return np.asarray(multihost.process_allgather(frame)).reshape(-1, len(frame))
+        jax = import_optional("jax", extra="jax")
+        # Without jit it would return only this process's frame. The caller's guard against
+        # transfers is meant for the caller's own arrays.
+        with jax.disable_jit(False), jax.transfer_guard("allow"):
+            return np.asarray(multihost.process_allgather(frame)).reshape(-1, len(frame))
 
     def __repr__(self) -> str:
         return f"JaxComm(rank={self.rank}, size={self.size})"

@@ -84,7 +84,7 @@ class TorchComm:
     def allgather(self, obj: Any) -> list[Any]:
         """Wait for every rank of the group, and return their objects.
 
-        A signal that comes meanwhile, such as Ctrl-C, is handled once they have all arrived.
+        A Ctrl-C that comes meanwhile is handled once they have all arrived.
 
         Args:
             obj: This rank's object, which can be pickled.

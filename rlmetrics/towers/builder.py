@@ -308,14 +308,19 @@ def _rebuild(nodes: Sequence[Any], items: dict[Any, Any], path: AnyPath) -> Any:
         return items
     for node in nodes:
         if list(_items_of(node)) == list(items):
-            return tree.unflatten_as(_top_level_of(node), list(items.values()))
+            return _sequence_like(node, items)
     raise ValueError(f"{name_of(path)!r} is a tuple with other fields in a later result.")
 
 
-def _top_level_of(branch: Any) -> Any:
-    """The branch with a 0 for each child, so that dm-tree takes its children for leaves."""
-    # `traverse` enters a node if the function returns None, and otherwise replaces it.
-    return tree.traverse(lambda node: None if node is branch else 0, branch)
+def _sequence_like(branch: Any, items: dict[Any, Any]) -> Any:
+    try:
+        # `traverse` enters a node if the function returns None, and otherwise replaces it.
+        top_level = tree.traverse(lambda node: None if node is branch else 0, branch)
+        return tree.unflatten_as(top_level, list(items.values()))
+    except TypeError:  # A type such as `range` or `torch.Size` cannot hold a mean.
+        if any(isinstance(key, str) for key in items):  # A tuple would lose its fields' rules.
+            raise
+        return tuple(items.values())
 
 
 def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.support import need, need_installed, pickled, run, shared_error
-from tests.support.devices import cuda
+from tests.support.devices import cuda, lazy
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -180,10 +180,37 @@ def test_unusual_tensors_come_back(torch):
         assert repr(gathered(quantized[:2])) == repr(plainly_pickled(quantized[:2]))
 
 
-def test_a_tensor_comes_back_on_its_device():
-    tensor = cuda().put([0.0, 1.0, 2.0, 3.0])
-    assert_as_plainly_pickled(tensor)
-    assert_as_plainly_pickled(list(tensor))
+def check_arrival(torch, own_devices, holders):
+    """The ranks hold a tensor on one device each, and a last rank holds nothing."""
+
+    def rank(comm):
+        rows = [torch.ones(1, 2).to(device) for device in own_devices] + [torch.ones(0, 2)]
+        whole = rlm.allgather_flat(rows[comm.rank], comm)
+        held = [rlm.allgather_flat(map(holder, rows[comm.rank]), comm) for holder in holders]
+        tensors = rlm.flatten_lists([whole, *held])
+        assert all(tensor.cpu().tolist() == [1, 1] for tensor in tensors)
+        return {str(tensor.device) for tensor in tensors}
+
+    assert run_ranks(rank, len(own_devices) + 1) == [{name} for name in [*own_devices, "cpu"]]
+
+
+def test_tensors_arrive_on_this_ranks_own_device_and_never_on_a_peers(torch):
+    lazy()  # Its devices have numbers, as GPUs do.
+    check_arrival(torch, ["lazy:0", "lazy:1"], [HOLDERS["alone"], HOLDERS["parameter"]])
+
+
+@pytest.mark.usefixtures("subclass")
+def test_tensors_arrive_on_this_ranks_own_gpu(torch):
+    cuda()
+    gpus = [f"cuda:{index}" for index in range(min(torch.cuda.device_count(), 2))]
+    check_arrival(torch, gpus, [HOLDERS[name] for name in ("alone", "parameter", "subclass")])
+
+
+def test_a_ranks_tensors_on_several_devices_stay_where_they_are(torch):
+    lazy()
+    devices = ["lazy:1", "cpu", "lazy:0"]
+    tensors = rlm.allgather_flat(torch.ones(1).to(device) for device in devices)
+    assert [str(tensor.device) for tensor in tensors] == devices
 
 
 @pytest.mark.parametrize(
@@ -246,9 +273,28 @@ def test_a_scalar_has_no_items_and_fails_every_rank(framework):
     assert "rank 1: items must be a list" in str(error)
 
 
-def test_one_process_gets_its_own_items_back(torch):
-    tensor = torch.ones(2, requires_grad=True) * 2
-    assert rlm.allgather_flat([tensor])[0] is tensor
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    "items_of", [lambda rows: rows, list, lambda rows: [[row] for row in rows]]
+)
+def test_one_process_gets_copies_as_ranks_do(framework, items_of):
+    buffer = need(framework).ones((2, 3))
+    items = rlm.allgather_flat(items_of(buffer))
+    wanted = repr(gathered(items_of(buffer)))
+    buffer[:] = 9
+    assert repr(items) == wanted
+
+
+def test_one_process_leaves_the_graph_behind(torch):
+    result = torch.ones(2, 3, requires_grad=True) * 2
+    for items in (result, [result]):
+        assert list(map(facts, rlm.allgather_flat(items))) == list(map(facts, gathered(items)))
+        assert rlm.allgather_flat(items)[0].grad_fn is None
+
+
+def test_one_process_refuses_what_could_not_travel():
+    with pytest.raises(TypeError, match="pickled"):
+        rlm.allgather_flat([lambda: 0])
 
 
 def test_gathering_imports_no_framework():

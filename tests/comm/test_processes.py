@@ -86,6 +86,13 @@ def test_jax():
         assert (code, passed(out)) == (0, [f"{rank}/2"]), err
 
 
+@needs_signals
+def test_jax_notices_a_preemption_after_a_reduce():
+    need_installed("jax")
+    for code, out, err in two_processes("jax_with_a_preemption"):
+        assert (code, out.count("preempted")) == (0, 1), err
+
+
 def test_global_arrays_on_two_jax_processes_with_two_devices_each():
     need_installed("jax")
     for code, out, err in two_processes("jax", GLOBAL):

@@ -1,4 +1,4 @@
-"""A signal never takes a rank out of an allgather between two of its frames."""
+"""Ctrl-C never takes a rank out of an allgather between two of its frames."""
 
 import itertools
 import signal
@@ -42,37 +42,37 @@ def installed(handlers):
     return {number: signal.getsignal(number) for number in handlers}
 
 
-@pytest.mark.parametrize(
-    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
-)
-def test_a_signal_at_any_point_is_raised_before_the_first_frame_or_after_the_last(number, error):
+def test_ctrl_c_at_any_point_is_raised_before_the_first_frame_or_after_the_last(handlers):
     rounds = set()
     for point in itertools.count():
         transport = Transport()
         arguments = allgather_framed, transport, TWO_FRAMES
         try:
-            reached = handler_at(point, lambda: signal.raise_signal(number), *arguments)
-        except error:
+            reached = handler_at(point, lambda: signal.raise_signal(signal.SIGINT), *arguments)
+        except KeyboardInterrupt:
             rounds.add(transport.rounds)
         else:
             assert not reached, f"the signal at point {point} was lost"
             break
-        with pytest.raises(KeyboardInterrupt):
-            signal.raise_signal(signal.SIGINT)
-        with pytest.raises(SystemExit):
-            signal.raise_signal(signal.SIGTERM)
+        assert installed(handlers) == handlers
     assert rounds == {0, 2}
 
 
-def test_each_postponed_handler_runs_once_even_if_another_raises(handlers):
-    transport = Transport(signal.SIGINT, signal.SIGTERM)
+def test_a_users_handler_runs_once_after_the_last_frame(handlers):
+    transport = Transport(signal.SIGINT)
     seen = []
     handlers[signal.SIGINT] = lambda number, frame: seen.append((number, transport.rounds))
     signal.signal(signal.SIGINT, handlers[signal.SIGINT])
-    with pytest.raises(SystemExit):
-        allgather_framed(transport, TWO_FRAMES)
+    assert allgather_framed(transport, TWO_FRAMES) == [TWO_FRAMES]
     assert seen == [(signal.SIGINT, 2)]
     assert installed(handlers) == handlers
+
+
+def test_no_other_signal_is_held_back():
+    transport = Transport(signal.SIGTERM)
+    with pytest.raises(SystemExit):
+        allgather_framed(transport, TWO_FRAMES)
+    assert transport.rounds == 0
 
 
 def test_a_second_ctrl_c_does_not_wait(handlers):

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -136,6 +137,32 @@ def on_jax(address, rank):
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     check(rlm.JaxComm())
     check_pickle(rlm.JaxComm())
+    own = jax.numpy.arange(2) + 2 * int(rank)
+    for setting in (jax.disable_jit(), jax.transfer_guard("disallow")):
+        with setting:
+            assert rlm.JaxComm().allgather(rank) == ["0", "1"]
+            items = rlm.allgather_flat(own, rlm.JaxComm())
+        assert list(map(int, items)) == [0, 1, 2, 3]
+
+
+def on_jax_with_a_preemption(address, rank):
+    """JAX puts a native handler of SIGTERM on top of Python's, which a reduce must leave there."""
+    import jax
+    from jax.experimental import multihost_utils
+
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    jax.config.update("jax_platforms", "cpu")
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    comm = rlm.JaxComm()
+    rlm.Metrics(comm=comm).reduce()
+    if comm.rank == 1:
+        signal.raise_signal(signal.SIGTERM)
+    for step in range(200):
+        if multihost_utils.reached_preemption_sync_point(step):
+            print("preempted")
+            return
+        comm.allgather(step)
+        time.sleep(0.05)
 
 
 def on_torch_with_a_death(address, rank):

@@ -35,6 +35,7 @@ def check_counts_once(comm, spread, splits_rows):
         logged(None, [([TABLE, TABLE], None)]),
     )
     check_moments_count_once(comm, spread)
+    check_gathering(comm, array)
     assert_same(rlm.reduce_towers([{"x": array}], comm=comm), {"x": rlm.nanmean(TABLE)})
     normalizer = rlm.Normalizer(6, comm=comm)
     if splits_rows:
@@ -70,6 +71,18 @@ def check_moments_count_once(comm, spread):
                 rlm.standardize(array, comm, **options)
     with pytest.raises(ValueError, match="not negative"):
         rlm.nanmoments(array, comm, weight=spread(np.where(TABLE == 23, -1, 1)))
+
+
+def check_gathering(comm, array):
+    """Each rank sends all of a global array, so it must hold all of it."""
+    if not is_read_whole(array):
+        for items in (array, [array]):
+            with pytest.raises(TypeError, match="rank 0: items"):
+                rlm.allgather_flat(items, comm)
+        return
+    assert_same(np.array(rlm.allgather_flat(array)), TABLE)
+    assert_same(np.array(rlm.allgather_flat(array, comm)), np.concatenate([TABLE] * comm.size))
+    assert_same(np.array(rlm.allgather_flat([array], comm)), np.stack([TABLE] * comm.size))
 
 
 def is_read_whole(array):
@@ -183,6 +196,13 @@ def on_torch():
     with pytest.raises(TypeError, match=r"'x' is a DTensor with the placement .*full_tensor"):
         logged(comm, [(DTensor.from_local(torch.ones(()), line, [Partial()]), None)])
 
+    with pytest.raises(TypeError, match="full_tensor"):
+        rlm.allgather_flat(DTensor.from_local(torch.ones(2), line, [Partial()]), comm)
+
+    assert rlm.allgather_flat(functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)) == [
+        4,
+        4,
+    ]
     under_way = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
     assert type(under_way).__name__ == "AsyncCollectiveTensor"
     assert logged(None, [(under_way, None)], rlm.Sum())[0] == {"x": 8}

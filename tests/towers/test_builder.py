@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import operator
 import pickle
 
 import attrs
@@ -119,6 +120,27 @@ def test_structures_keep_their_type():
         assert result == wanted
         assert type(result["pair"]) is Pair
         assert type(result["box"]) is Box
+
+
+class Ints(tuple):
+    def __new__(cls, items):
+        return super().__new__(cls, map(operator.index, items))
+
+
+@pytest.mark.parametrize(
+    "sequence",
+    [
+        lambda a, b: range(a, b + 1, b - a),
+        lambda *ints: need("torch").Size(ints),
+        lambda *ints: Ints(ints),
+    ],
+    ids=["range", "torch.Size", "a user's"],
+)
+def test_a_sequence_that_cannot_hold_means_is_reduced_as_a_tuple_is(sequence):
+    first, second = {"shape": sequence(1, 4)}, {"shape": sequence(2, 6)}
+    assert_same(build(first), {"shape": (1.0, 4.0)})
+    assert_same(build(first, second), {"shape": (1.5, 5.0)})
+    assert_same(build(towers(first, second), devices=2), {"shape": (1.5, 5.0)})
 
 
 @pytest.mark.parametrize("wrap", [lambda result: result, towers])
