@@ -22,7 +22,8 @@ class Log(lightning.Callback):
     end of each epoch. `rules` are for those rows. An evaluation has a row of its own.
 
     A batch weighs as much as its first tensor is long. As in Lightning's own means, the samples
-    that `DistributedSampler` repeats count again.
+    that `DistributedSampler` repeats count again. A checkpoint that is saved on an exception lacks
+    the batches that ranks other than 0 have had since the last row.
     """
 
     def __init__(self, folder, rules=None):

@@ -9,6 +9,7 @@ import sys
 import tempfile
 
 import lightning
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
@@ -118,6 +119,22 @@ def resume_from_step(step, devices, new_strategy, batches=None):
         trainer.fit(LossIsEpoch(), batches or loader(12 * devices), ckpt_path=checkpoint)
 
 
+class Interrupted(LossIsEpoch):
+    def on_train_batch_start(self, batch, index):
+        if self.global_step == 6:
+            raise KeyboardInterrupt
+
+
+def resume_after_ctrl_c(new_strategy):
+    """Stop both devices at step 6, and go on from the first epoch's checkpoint."""
+    options = {"devices": 2, "saving": {"filename": "{step}", "save_on_exception": True}}
+    trainer = new_trainer(3, "stopped", strategy=new_strategy(), **options)
+    with pytest.raises(SystemExit):
+        trainer.fit(Interrupted(), loader(24))
+    trainer = new_trainer(3, "stopped", strategy=new_strategy(), **options)
+    trainer.fit(LossIsEpoch(), loader(24), ckpt_path="stopped/step=4.ckpt")
+
+
 def spawned():
     return MeetInFile(tempfile.mkdtemp(dir=os.getcwd()), "spawn")
 
@@ -136,4 +153,5 @@ if __name__ == "__main__":
         fit_resume_and_test(2, launched)
         for step in (4, 6):
             resume_from_step(step, 2, launched)
+        resume_after_ctrl_c(launched)
         torch.distributed.barrier()

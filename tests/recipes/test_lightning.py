@@ -92,6 +92,8 @@ def test_on_two_processes(tmp_path):
     assert_fitted_resumed_and_tested(tmp_path, steps_per_epoch=2)
     assert_losses(tmp_path / "from_4", EPOCHS, devices=2)
     assert_losses(tmp_path / "from_6", CUT_AT_6, devices=2)
+    assert_losses(tmp_path / "stopped", EPOCHS, devices=2)
+    assert (tmp_path / "stopped/step=6.ckpt").exists()
 
 
 @pytest.mark.distributed
