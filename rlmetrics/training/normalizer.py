@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-import warnings
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
@@ -14,29 +15,28 @@ from rlmetrics._base.arrays import Array, Shape, Values, as_array
 from rlmetrics._base.checks import describe, real_number, whole_number
 from rlmetrics._base.shards import own_part
 from rlmetrics._engine import states
-from rlmetrics._engine.lock import watch_forks
+from rlmetrics._engine.lock import Lock, watch_forks, watched
 from rlmetrics._engine.states import decode, encode
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
-from rlmetrics.training import _running
+from rlmetrics.training import _copies, _running
+from rlmetrics.training._copies import Marks, Observed, Snapshot
+from rlmetrics.training._process import refuse_under_launcher
 from rlmetrics.training._running import Operands
 from rlmetrics.trees import Path, leaves, name_of, nest
 
 Observation = Values | Mapping[Any, Any]
 ObservationShape = SupportsIndex | Sequence[SupportsIndex] | Mapping[Any, Any]
-MomentsByPath = dict[Path, Moments]
+# Inside a Normalizer, an observation is a flat dict by path. One array has the empty path.
+ObservedByPath = dict[Path, Observed]
 
 # `shape` decides which of the two these are. A typed caller would have to narrow a union each time.
 MomentsOrDict: TypeAlias = Any
 ScalingOrDict: TypeAlias = Any
 
-_COPY_WARNING = (
-    "This Normalizer is a copy (a pickle, a deep copy or a forked child's), and drain() returns "
-    "observations that it inherited along with its own. A driver that has the inherited ones will "
-    "count them again. Call drain() or sync() on the original before you copy it, or call drain() "
-    "on the copy before you use it and discard the result."
-)
+# A pickle leaves out the first four. Those of rlmetrics 0.3 and earlier may have the others.
+_NOT_PICKLED = ("_lock", "_operands", "_origin", "_is_copied", "_scalings", "_inherited", "_blank")
 
 
 class Scaling(NamedTuple):
@@ -64,20 +64,12 @@ class Scaling(NamedTuple):
     clip: Array
 
 
-class _SyncMessage(NamedTuple):
-    """What a rank sends in `sync`."""
-
-    shapes: dict[Path, Shape]
-    history: object  # Equal on ranks whose shared moments are equal.
-    new: MomentsByPath
-
-
 class Normalizer:
     """Scales observations by the running mean and deviation of each feature.
 
     `update` takes observations in, and calling the normalizer scales them. Ranks share what they
-    have seen by `sync`, and actors by `drain`, `merge` and `adopt`. It is not thread-safe: give
-    each thread its own.
+    have seen by `sync`, and actors by `drain`, `merge` and `adopt`. Threads can share one. What a
+    copy inherits, be it a pickle, a deep copy, a forked child or a loaded state, counts once.
 
     Args:
         shape: The shape of one observation, or its length. For observations that are dicts, a
@@ -104,22 +96,31 @@ class Normalizer:
     ) -> None:
         self._shapes = _read_shapes(shape)
         self._comm = resolve(comm)
+        self._lacks_comm = comm is None
         self._center = bool(center)
         self._clip = math.inf if clip is None else real_number("clip", clip)
         self._eps = real_number("eps", eps)
         self._loaded = False  # Whether a state was loaded since the last `sync`.
-        self._inherited = 0  # How much of `_new` came with a copy, as `_count` measures it.
-        self._blank = {
-            path: Moments.of(np.empty((0, *sizes)), axis=0) for path, sizes in self._shapes.items()
-        }
-        self._set_moments(shared=self._blank, new=self._blank)
+        self._start(self._nothing(), self._nothing())
+        self._lock = Lock("Normalizer")
         watch_forks(self)
 
-    def _set_moments(self, *, shared: MomentsByPath, new: MomentsByPath) -> None:
-        """Both are in use. Only `new` is handed on, by the next `sync` or `drain`."""
+    def _nothing(self) -> ObservedByPath:
+        return {path: _copies.unmarked(_empty(shape)) for path, shape in self._shapes.items()}
+
+    def _start(self, shared: ObservedByPath, new: ObservedByPath) -> None:
+        """Use both, but hand on only `new`. From here on, copies know it by another origin."""
+        self._origin = os.urandom(8).hex()
         self._operands: dict[Path, Operands] = {}  # A cache.
         self._shared = shared
         self._new = new
+        self._is_copied = False
+
+    def _unshared(self) -> ObservedByPath:
+        """What is new, with a mark if a copy may have some of it."""
+        if not self._is_copied:
+            return self._new
+        return {path: _copies.marked(new, self._origin) for path, new in self._new.items()}
 
     @property
     def moments(self) -> MomentsOrDict:
@@ -130,7 +131,8 @@ class Normalizer:
         >>> normalizer.moments["arm"].mean.tolist()
         [2.0, 20.0]
         """
-        return _like_observation(_merge(self._shared, self._new))
+        with self._lock:
+            return _like_observation(_as_moments(_together(self._shared, self._unshared())))
 
     @property
     def scaling(self) -> ScalingOrDict:
@@ -142,14 +144,11 @@ class Normalizer:
         Scaling(shift=array([ 2., 20.]), scale=array([ 1., 10.]), clip=array([5., 5.]))
         """
         scalings = {}
-        for path, shape in self._shapes.items():
-            with np.errstate(all="ignore"):
+        with self._lock, np.errstate(all="ignore"):
+            for path, shape in self._shapes.items():
                 operands = self._operands_for(path)
-            scalings[path] = Scaling(
-                shift=np.full(shape, operands.shift),
-                scale=np.full(shape, operands.scale),
-                clip=np.full(shape, operands.high),
-            )
+                fields = operands.shift, operands.scale, operands.high
+                scalings[path] = Scaling._make(np.full(shape, field) for field in fields)
         return _like_observation(scalings)
 
     def update(self, x: Observation) -> None:
@@ -166,12 +165,15 @@ class Normalizer:
         [3.0, 20.0]
         """
         new = {}
-        for path, shape in self._shapes.items():
-            what = _subscript("x", path)
-            array = own_part(what, _look_up("x", x, path), self._comm, len(shape))
-            _check_shape(what, array, shape)
-            new[path] = _running.extended(self._new[path], array)
-        self._set_moments(shared=self._shared, new=new)
+        with self._lock.not_nested():
+            for path, shape in self._shapes.items():
+                what = _subscript("x", path)
+                array = own_part(what, _look_up("x", x, path), self._comm, len(shape))
+                _check_shape(what, array, shape)
+                moments, marks, snapshots = self._new[path]
+                new[path] = Observed(_running.extended(moments, array), marks, snapshots)
+            self._operands = {}
+            self._new = new
 
     @overload
     def __call__(self, x: Mapping[Any, Any]) -> dict[Any, Any]: ...
@@ -209,10 +211,12 @@ class Normalizer:
     def _operands_for(self, path: Path) -> Operands:
         operands = self._operands.get(path)
         if operands is None:
-            operands = _running.operands(self._shared[path], self._new[path], self._eps, self._clip)
-            if not self._center:
-                operands.shift = np.zeros(operands.shift.shape)
-            self._operands[path] = operands
+            with self._lock:
+                parts = self._shared[path].moments, self._new[path].moments
+                operands = _running.operands(*parts, self._eps, self._clip)
+                if not self._center:
+                    operands.shift = np.zeros(operands.shift.shape)
+                self._operands[path] = operands
         return operands
 
     def sync(self) -> None:
@@ -221,7 +225,8 @@ class Normalizer:
         After it, all ranks scale alike, and each observation has counted once.
 
         Raises:
-            ValueError: On all ranks, if their shapes differ or only some have loaded a state.
+            ValueError: On all ranks, if their shapes differ or only some have loaded a state, and
+                under a launcher such as torchrun if there is no `comm`.
 
         >>> from rlmetrics.testing import run_ranks
         >>> def rank(comm):
@@ -232,25 +237,31 @@ class Normalizer:
         >>> run_ranks(rank, 2)
         [5.0, 5.0]
         """
-        messages = exchange(self._comm, "Normalizer.sync", self._sync_message)
-        _check_same_shapes([message.shapes for message in messages])
-        states.check_same_history("Normalizer", [message.history for message in messages])
-        shared = _merge(self._shared, *[message.new for message in messages])
-        self._set_moments(shared=shared, new=self._blank)
-        self._loaded = False
-        self._inherited = 0
+        if self._lacks_comm:
+            refuse_under_launcher("Normalizer")
+        with self._lock.not_nested():
+            messages = exchange(self._comm, "Normalizer.sync", self._sync_message)
+            shapes, histories, unshared = zip(*messages)
+            for rank, other in enumerate(shapes):
+                if other != shapes[0]:
+                    raise ValueError(
+                        f"The Normalizer has shape {_like_observation(shapes[0])} on rank 0 "
+                        f"but {_like_observation(other)} on rank {rank}."
+                    )
+            states.check_same_history("Normalizer", histories)
+            shared = {
+                path: _copies.synced(part, [new[path] for new in unshared])
+                for path, part in self._shared.items()
+            }
+            self._start(shared, self._nothing())
+            self._loaded = False
 
-    def _sync_message(self) -> _SyncMessage:
-        fingerprints = {path: _fingerprint(moments) for path, moments in self._shared.items()}
-        return _SyncMessage(self._shapes, (self._loaded, fingerprints), self._new)
+    def _sync_message(self) -> tuple[dict[Path, Shape], object, ObservedByPath]:
+        fingerprints = {path: _fingerprint(part.moments) for path, part in self._shared.items()}
+        return self._shapes, (self._loaded, fingerprints), self._unshared()
 
     def drain(self) -> MomentsOrDict:
         """Hand on what is new since the last `drain` or `sync`. It also stays in use here.
-
-        A pickle, a deep copy or a forked child inherits what the original had not yet drained. If
-        such a copy takes in more and then drains both together, it warns, since a driver would
-        count the inherited part twice. So drain or sync the original before you copy it, or drain
-        the copy before you use it and discard the result.
 
         Returns:
             `Moments` for a driver's `merge`. They are in a nested dict if `shape` is one.
@@ -260,18 +271,19 @@ class Normalizer:
         >>> worker.drain().count, worker.drain().count, worker.moments.count
         (3, 0, 3)
         """
-        new = self._new
-        if self._inherited > 0 and _count(new) > self._inherited:  # Both inherited and its own.
-            warnings.warn(_COPY_WARNING, stacklevel=2)
-        self._set_moments(shared=_merge(self._shared, new), new=self._blank)
-        self._inherited = 0
-        return _like_observation(new)
+        with self._lock.not_nested():
+            new = self._unshared()
+            self._start(_together(self._shared, new), self._nothing())
+        return _like_observation(_as_moments(new))
 
     def merge(self, *partials: Moments | Mapping[Any, Any]) -> None:
-        """Take in what workers have seen, as if by `update`.
+        """Take in what workers have seen, as if by `update`. What a copy inherited counts once.
 
         Args:
             *partials: What `drain` returned on normalizers of the same shape.
+
+        Raises:
+            ValueError: If copies would make some observations count twice. Nothing changes then.
 
         >>> driver = Normalizer(())
         >>> worker = Normalizer(())
@@ -282,7 +294,13 @@ class Normalizer:
         3.0
         """
         drained = [self._read_moments("A partial", partial) for partial in partials]
-        self._set_moments(shared=self._shared, new=_merge(self._new, *drained))
+        new = {}
+        with self._lock.not_nested():
+            for path, unshared in self._unshared().items():
+                known = _copies.joined(self._shared[path].marks, unshared.marks)
+                new[path] = _copies.merged(self._new[path], [each[path] for each in drained], known)
+            self._operands = {}
+            self._new = new
 
     def adopt(self, moments: Moments | Mapping[Any, Any]) -> None:
         """Use a driver's moments, along with what was seen here since the last `drain`.
@@ -298,18 +316,25 @@ class Normalizer:
         >>> worker.moments.mean, worker.drain().mean
         (3.0, 6.0)
         """
-        self._set_moments(shared=self._read_moments("moments", moments), new=self._new)
+        adopted = self._read_moments("moments", moments)
+        with self._lock.not_nested():
+            own = self._unshared()
+            shared = {path: _copies.beside(whole, own[path]) for path, whole in adopted.items()}
+            self._operands = {}
+            self._shared = shared
 
-    def _read_moments(self, argument: str, tree: object) -> MomentsByPath:
+    def _read_moments(self, argument: str, tree: object) -> ObservedByPath:
         by_path = {}
         for path, shape in self._shapes.items():
             what = _subscript(argument, path)
             moments = _look_up(argument, tree, path)
             if not isinstance(moments, Moments):
                 raise TypeError(f"{what} must be Moments, got {describe(moments)}.")
-            if moments._shape != shape and moments != Moments():
+            if not moments._seen and not moments._shape:  # `Moments()` fits any shape.
+                moments = _empty(shape)
+            if moments._shape != shape:
                 raise ValueError(f"{what} must have shape {shape}, got {moments._shape}.")
-            by_path[path] = self._blank[path].merge(moments)  # This gives `Moments()` a shape.
+            by_path[path] = _observed(moments)
         return by_path
 
     def state_dict(self) -> dict[str, Any]:
@@ -325,16 +350,21 @@ class Normalizer:
         >>> state["kind"], json.loads(json.dumps(state)) == state
         ('Normalizer', True)
         """
-        local = []
-        if _count(self._new):
-            local = _encode_moments(self._new)
-        shared = _encode_moments(self._shared)
-        return states.seal("Normalizer", self._comm, shared=shared, local=local, extra={})
+        with self._lock:
+            has_new = any(new.moments._seen for new in self._new.values())
+            local = _encoded(self._new) if has_new else []
+            shared = _encoded(self._shared)
+            state = states.seal("Normalizer", self._comm, shared=shared, local=local, extra={})
+            if has_new:  # Whoever loads it has a copy, whose origin is the checksum.
+                origin = state["checksum"]
+                self._new = {path: _copies.saved(new, origin) for path, new in self._new.items()}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace all moments with saved ones. Every rank must load a state from the same moment.
 
-        What the saving rank had not yet shared is restored on the rank with its number alone.
+        What the saving rank had not yet shared is restored on the rank with its number alone. The
+        state of a single process is whole, and so serves any number of ranks.
 
         Args:
             state: What `state_dict` returned, in this release or an earlier one.
@@ -350,42 +380,95 @@ class Normalizer:
         [1.0]
         """
         states.check("Normalizer", state)
-        shared = _decode_moments(state["shared"])
-        local = _decode_moments(state["local"])
-        shapes = {path: moments._shape for path, moments in shared.items()}
+        shared = _decoded(state["shared"])
+        shapes = {path: part.moments._shape for path, part in shared.items()}
         if shapes != self._shapes:
             raise ValueError(
                 f"This state is for shape {_like_observation(shapes)}, "
                 f"not for {_like_observation(self._shapes)}."
             )
-        states.warn_if_inexact(state, self._comm, "sync")
-        if not local or not states.owns(state, self._comm):
-            local = self._blank
-        self._set_moments(shared=shared, new=local)
-        self._loaded = True
-        self._inherited = 0
-
-    def _become_copy(self) -> None:
-        # A worker's copy may be copied again on its way back, and must still warn at the driver.
-        if not self._inherited:
-            self._inherited = _count(self._new)
+        new = _decoded(state["local"]) or self._nothing()
+        origin = state["checksum"]
+        with self._lock.not_nested():
+            for path, before in self._unshared().items():
+                if origin in before.marks:  # Its own state, so it still knows its copies.
+                    shared[path] = self._shared[path]._replace(moments=shared[path].moments)
+                    new[path] = _copies.rolled_back(before, new[path].moments)
+                new[path] = _copies.marked(new[path], origin)
+            if state["size"] == 1 < self._comm.size:
+                shared = _together(shared, new)
+                new = self._nothing()
+            else:
+                states.warn_if_inexact(state, self._comm, "sync")
+            self._start(shared, new if states.owns(state, self._comm) else self._nothing())
+            self._loaded = True
 
     def _after_fork(self) -> None:
-        self._become_copy()
+        self._start(self._shared, self._unshared())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_operands": {}}  # A pickle names no private class.
+        with self._lock:
+            self._is_copied = True
+            state = vars(self) | {
+                "_shared": _as_moments(self._shared),
+                "_new": _as_moments(self._unshared()),
+            }
+        return {name: value for name, value in state.items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        vars(self).pop("_scalings", None)  # The cache in older pickles.
-        self._operands = {}
-        self._inherited = state.get("_inherited", 0)  # Older pickles lack it.
-        self._become_copy()
+        self._lacks_comm = False  # Pickles of rlmetrics 0.3 and earlier do not say.
+        vars(self).update({name: state[name] for name in state if name not in _NOT_PICKLED})
+        shared = {path: _observed(moments) for path, moments in state["_shared"].items()}
+        new = {path: _observed(moments) for path, moments in state["_new"].items()}
+        if "_lacks_comm" not in state:  # Nor have they an origin, so their contents stand in.
+            origin = states.digest([_encoded(shared), _encoded(new)])
+            new = {path: _copies.marked(part, origin) for path, part in new.items()}
+        self._start(shared, new)
+        self._lock = Lock("Normalizer")
         watch_forks(self)
 
 
-# Inside a Normalizer, an observation is a flat dict by path. One array has the empty path.
+def _before_fork() -> None:
+    for owner in watched():
+        if isinstance(owner, Normalizer):
+            owner._is_copied = True
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(before=_before_fork)
+
+
+class _MarkedMoments(Moments):
+    """The `Moments` that a Normalizer hands out if its copies may have some of their values."""
+
+    __slots__ = ("observed",)
+
+    def __init__(self, observed: Observed) -> None:
+        self.observed = observed
+        self._summary = observed.moments._summary
+        self._seen = observed.moments._seen
+        self._shape = observed.moments._shape
+
+    _from_parts = Moments._from_parts
+
+    def merge(self, other: Moments) -> Moments:
+        return _marked_moments(*_copies.merged(self.observed, [_observed(other)], {}))
+
+    def __reduce__(self) -> tuple[Any, Any]:
+        return _marked_moments, tuple(self.observed)
+
+
+def _marked_moments(moments: Moments, marks: Marks, snapshots: list[Snapshot]) -> Moments:
+    """Stored pickles call this by name."""
+    return _MarkedMoments(Observed(moments, marks, snapshots)) if marks else moments
+
+
+def _as_moments(by_path: ObservedByPath) -> dict[Path, Moments]:
+    return {path: _marked_moments(*observed) for path, observed in by_path.items()}
+
+
+def _observed(moments: Moments) -> Observed:
+    return moments.observed if isinstance(moments, _MarkedMoments) else _copies.unmarked(moments)
 
 
 def _read_shapes(shape: object) -> dict[Path, Shape]:
@@ -441,26 +524,13 @@ def _check_shape(what: str, array: Array, shape: Shape) -> None:
         )
 
 
-def _check_same_shapes(shapes_by_rank: list[dict[Path, Shape]]) -> None:
-    first = shapes_by_rank[0]
-    for rank, shapes in enumerate(shapes_by_rank):
-        if shapes != first:
-            raise ValueError(
-                f"The Normalizer has shape {_like_observation(first)} on rank 0 "
-                f"but {_like_observation(shapes)} on rank {rank}."
-            )
+@functools.lru_cache(maxsize=64)
+def _empty(shape: Shape) -> Moments:
+    return Moments.of(np.empty((0, *shape)), axis=0)
 
 
-def _merge(first: MomentsByPath, *others: MomentsByPath) -> MomentsByPath:
-    merged = first
-    for other in others:
-        merged = {path: moments.merge(other[path]) for path, moments in merged.items()}
-    return merged
-
-
-def _count(by_path: MomentsByPath) -> int:
-    """How many observations were taken in, added up over the paths."""
-    return sum(moments._seen for moments in by_path.values())
+def _together(shared: ObservedByPath, new: ObservedByPath) -> ObservedByPath:
+    return {path: _copies.together(shared[path], new[path]) for path in shared}
 
 
 def _fingerprint(moments: Moments) -> tuple[int, int]:
@@ -468,9 +538,9 @@ def _fingerprint(moments: Moments) -> tuple[int, int]:
     return moments._seen, zlib.crc32(np.nan_to_num(moments.mean).tobytes())
 
 
-def _encode_moments(by_path: MomentsByPath) -> list[dict[str, Any]]:
-    return [{"path": list(path), "moments": encode(moments)} for path, moments in by_path.items()]
+def _encoded(by_path: ObservedByPath) -> list[dict[str, Any]]:
+    return [{"path": list(path), "moments": encode(part.moments)} for path, part in by_path.items()]
 
 
-def _decode_moments(entries: list[dict[str, Any]]) -> MomentsByPath:
-    return {tuple(entry["path"]): decode(entry["moments"]) for entry in entries}
+def _decoded(entries: list[dict[str, Any]]) -> ObservedByPath:
+    return {tuple(entry["path"]): _copies.unmarked(decode(entry["moments"])) for entry in entries}

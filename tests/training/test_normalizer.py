@@ -1,7 +1,11 @@
 import copy
-import multiprocessing
+import itertools
+import json
 import pickle
-import warnings
+import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -17,11 +21,17 @@ from tests.support import (
     ROOT,
     CutOffComm,
     assert_same,
+    mpiexec,
+    need_installed,
     needs_fork,
+    needs_mpi,
     pickled,
+    run,
     shared_error,
     through_json,
+    torchrun,
 )
+from tests.support.interrupts import interrupt_at
 
 RELEASE_0_3 = ROOT / "tests/fixtures/release_c25ddc9"
 
@@ -128,115 +138,308 @@ def test_actors_count_everything_once():
         workers[0].adopt(driver)
 
 
-def play(worker):
-    """Take in one observation, and return what `drain` gives and what it warns of."""
-    worker.update(9)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        return worker.drain(), [str(warning.message) for warning in caught]
-
-
-def play_in_a_fork(driver):
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: sender.send(play(driver)), daemon=True)
-    child.start()
-    assert receiver.poll(60)
-    result = receiver.recv()
-    child.join(60)
-    return result
+def reloaded(original):
+    """A new normalizer with the state of `original`, whose shape is (2,)."""
+    loaded = rlm.Normalizer(2)
+    loaded.load_state_dict(through_json(original.state_dict()))
+    return loaded
 
 
 each_kind_of_copy = pytest.mark.parametrize(
-    "play_in_a_copy",
-    [
-        pytest.param(lambda driver: play(pickled(driver)), id="pickle"),
-        pytest.param(lambda driver: play(copy.deepcopy(driver)), id="deep copy"),
-        pytest.param(lambda driver: play(copy.copy(driver)), id="copy"),
-        pytest.param(
-            play_in_a_fork,
-            id="fork",
-            marks=[
-                needs_fork,
-                pytest.mark.filterwarnings("ignore:.*fork"),
-            ],
-        ),
-    ],
+    "duplicate", [pickled, copy.copy, copy.deepcopy, reloaded]
 )
 
 
-@each_kind_of_copy
-@pytest.mark.parametrize("driver_was_unpickled", [False, True])
-def test_a_copy_warns_when_it_drains_inherited_values_with_its_own(
-    play_in_a_copy, driver_was_unpickled
-):
+def having(*values, comm=None):
+    """A normalizer with two features, the second of which never has a value."""
+    normalizer = rlm.Normalizer(2, comm=comm)
+    return given_more(normalizer, *values)
+
+
+def given_more(normalizer, *values):
+    normalizer.update(np.reshape([[value, NAN] for value in values], (-1, 2)))
+    return normalizer
+
+
+def assert_has(normalizer, *values):
+    moments = normalizer.moments
+    assert (moments.count.tolist(), moments.nans.tolist()) == ([len(values), 0], [0, len(values)])
+    got = [moments.mean[0], moments.std()[0], moments.min[0], moments.max[0]]
+    assert got == pytest.approx([np.mean(values), np.std(values), min(values), max(values)])
+
+
+@pytest.mark.parametrize("duplicate", [pickled, copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_copies_as_workers_count_everything_once(duplicate, comes_back):
     driver = rlm.Normalizer(())
-    if driver_was_unpickled:
-        driver = pickled(driver)
-    driver.update([1, 2])
-    drained, (message,) = play_in_a_copy(driver)
-    assert drained.count == 3
-    assert "Call drain() or sync() on the original before you copy it" in message
-    assert play(driver)[1] == []
+    for turn in range(10):
+        workers = [duplicate(driver) for _ in range(4)]
+        for worker in workers:
+            worker.update([turn, turn + 1])
+        driver.merge(*[(pickled(worker) if comes_back else worker).drain() for worker in workers])
+    moments = driver.moments
+    assert_same([moments.count, moments.mean, moments.var(), moments.max], [80, 5.0, 8.5, 10])
 
 
 @each_kind_of_copy
-def test_copies_of_a_drained_driver_count_everything_once(play_in_a_copy):
-    driver = rlm.Normalizer(())
-    driver.update([1, 2])
-    for _ in range(3):
-        driver.drain()
-        drained, messages = zip(*[play_in_a_copy(driver) for _ in range(4)])
-        driver.merge(*drained)
-        assert not any(messages)
-    assert driver.moments.count == 2 + 3 * 4
-
-
 @pytest.mark.parametrize(
-    "clear",
+    "meanwhile",
     [
+        lambda driver: None,
         rlm.Normalizer.drain,
         rlm.Normalizer.sync,
-        lambda worker: worker.load_state_dict(worker.state_dict()),
+        lambda driver: driver.load_state_dict(driver.state_dict()),
     ],
 )
-def test_a_copy_that_has_dealt_with_its_inherited_values_does_not_warn(clear):
-    driver = rlm.Normalizer(())
-    driver.update(1)
-    worker = pickled(driver)
-    clear(worker)
-    worker.update([1, 2])
-    assert play(worker)[1] == []
+def test_what_a_copy_inherited_counts_once_in_the_original(duplicate, meanwhile):
+    driver = having(1, 2)
+    idle = duplicate(driver)
+    busy = given_more(duplicate(driver), 9)
+    given_more(driver, 4)
+    meanwhile(driver)
+    assert_has(busy, 1, 2, 9)
+    driver.merge(idle.drain(), pickled(busy.drain()))
+    driver.merge(given_more(busy, 7).drain())
+    assert_has(driver, 1, 2, 4, 9, 7)
 
 
-def test_workers_that_travel_and_adopt_do_not_warn():
-    driver, worker = rlm.Normalizer(()), rlm.Normalizer(())
-    driver.update([1, 2])
-    for _ in range(3):
-        worker = pickled(worker)
-        worker.adopt(pickled(driver.moments))
-        worker.update(5)
-        worker = pickled(worker)
+@each_kind_of_copy
+def test_a_workers_own_values_reach_the_driver_by_way_of_a_copy(duplicate):
+    driver = having(1)
+    driver.merge(duplicate(having(2, 3)).drain(), duplicate(having(5)).drain())
+    assert_has(driver, 1, 2, 3, 5)
+
+
+def test_workers_that_chance_to_see_the_same_all_count():
+    driver = having()
+    for worker in (having(1, 2), having(1, 2)):
+        worker.state_dict()
+        driver.merge(pickled(worker).drain())
+    assert_has(driver, 1, 2, 1, 2)
+
+
+@each_kind_of_copy
+def test_copies_count_once_where_they_meet_each_other(duplicate):
+    original = having(1, 2)
+    driver, first, second = (given_more(duplicate(original), value) for value in (3, 4, 5))
+    stranger = having(6)
+    drained = first.drain(), second.drain()
+    driver.merge(*drained)
+    stranger.merge(drained[0].merge(drained[1]))
+    assert_has(driver, 1, 2, 3, 4, 5)
+    assert_has(stranger, 1, 2, 4, 5, 6)
+
+
+@each_kind_of_copy
+def test_a_copy_that_adopts_its_original_counts_its_inheritance_once(duplicate):
+    driver = having(1, 2)
+    worker = given_more(duplicate(driver), 9)
+    worker.adopt(pickled(given_more(driver, 4).moments))
+    assert_has(worker, 1, 2, 4, 9)
+    driver.merge(worker.drain())
+    assert_has(driver, 1, 2, 4, 9)
+
+
+@each_kind_of_copy
+@pytest.mark.parametrize("way", ["the original after its copy", "through a third"])
+def test_what_cannot_be_told_apart_is_refused_and_changes_nothing(duplicate, way):
+    original = having(1, 2)
+    between = having()
+    between.merge(duplicate(original).drain())
+    given_more(original, 3)
+    receiver, sender = (original, between) if way == "through a third" else (between, original)
+    before = receiver.moments
+    with pytest.raises(ValueError, match="count twice"):
+        receiver.merge(having(7).drain(), sender.drain())
+    assert receiver.moments == before
+
+
+@given(seed=st.integers(0, 2**32))
+def test_in_any_order_an_observation_counts_once_or_the_merge_is_refused(seed):
+    """The model of a normalizer is the set of its values that are new, and the set of all."""
+    random = np.random.default_rng(seed)
+    values = random.normal(1e6, 1, 40)
+    crowd = [(having(), set(), set())]
+    for value in values:
+        normalizer, new, every = crowd[random.integers(len(crowd))]
+        other, others_new, _ = crowd[random.integers(len(crowd))]
+        action = random.choice(["update", "copy", "hand on"])
+        if action == "update":
+            given_more(normalizer, value)
+            new.add(value)
+            every.add(value)
+        elif action == "copy":
+            crowd.append((pickled(normalizer), set(new), set(every)))
+        elif other is not normalizer:
+            crowd = [member for member in crowd if member[0] is not other]
+            try:
+                normalizer.merge(other.drain())
+            except ValueError:
+                assert others_new & every
+            else:
+                new |= others_new
+                every |= others_new
+        if every:
+            assert_has(normalizer, *every)
+
+
+def test_leaving_out_an_inheritance_keeps_the_digits():
+    values = 1e9 + np.random.default_rng(0).normal(size=(100_200, 2)) * [1e-3, 0]
+    driver = rlm.Normalizer(2)
+    driver.update(values[200:])
+    for row in values[:200]:
+        worker = copy.copy(driver)
+        worker.update(row)
         driver.merge(worker.drain())
-    assert driver.moments.count == 5
+    np.testing.assert_allclose(driver.moments.std(), (values - 1e9).std(axis=0), rtol=1e-12)
+    assert driver.moments.mean.tolist() == (1e9 + (values - 1e9).mean(axis=0)).tolist()
 
 
-@pytest.mark.parametrize(
-    "add",
-    [lambda worker: worker.update({"a": 9}), lambda worker: worker.merge({"a": rlm.Moments.of(9)})],
-)
-def test_a_copy_that_is_sent_back_warns_at_the_driver_once(add):
-    driver = rlm.Normalizer({"a": ()})
-    driver.update({"a": [1, 2]})
-    worker = pickled(driver)
-    worker.adopt(driver.moments)
-    add(worker)
-    returned = pickled(worker)
-    with pytest.warns(UserWarning, match="discard the result") as caught:
-        returned.drain()
-    assert [warning.filename for warning in caught] == [__file__]
-    returned.update({"a": [1, 2, 3]})
-    assert returned.drain()["a"].count == 3
+@pytest.mark.slow
+def test_what_it_remembers_of_its_copies_is_bounded():
+    driver = having(1)
+    sizes = []
+    for turn in range(1, 1201):
+        driver = pickled(driver)
+        driver.merge(pickled(given_more(pickled(driver), 1)).drain())
+        if turn % 600 == 0:
+            sizes.append(len(pickle.dumps(driver)))
+    assert_has(driver, *[1] * 1201)
+    assert sizes[1] < 1.1 * sizes[0]
+
+
+@pytest.mark.parametrize("rank_0_keeps_the_original", [False, True])
+def test_one_pickle_on_all_ranks_counts_once(rank_0_keeps_the_original):
+    original = having(1, 2, comm=AnyRank())
+    stored = pickle.dumps(original)
+
+    def rank(comm):
+        AnyRank.here.comm = comm
+        keeps = rank_0_keeps_the_original and comm.rank == 0
+        normalizer = given_more(original if keeps else pickle.loads(stored), 5 + comm.rank)
+        normalizer.sync()
+        assert_has(normalizer, 1, 2, 5, 6, 7)
+        return normalizer.moments
+
+    assert len(set(run_ranks(rank, 3))) == 1
+
+
+class AnyRank:
+    """Like a `TorchComm` on the default group, it stands for the rank of whoever uses it."""
+
+    here = threading.local()
+    rank = property(lambda self: getattr(self.here, "comm", rlm.LocalComm()).rank)
+    size = property(lambda self: getattr(self.here, "comm", rlm.LocalComm()).size)
+
+    def allgather(self, obj):
+        return self.here.comm.allgather(obj)
+
+
+def test_the_state_of_one_process_serves_all_ranks():
+    alone = rlm.Normalizer(())
+    alone.update([100, 300])
+
+    def rank(comm):
+        normalizer = rlm.Normalizer((), comm=comm)
+        normalizer.load_state_dict(alone.state_dict())
+        scaled = normalizer(300.0).item()
+        normalizer.load_state_dict(normalizer.state_dict())
+        normalizer.sync()
+        return scaled, normalizer.moments.count
+
+    assert run_ranks(rank, 2) == [(1, 2)] * 2
+
+
+def test_the_state_and_pickles_of_release_0_3():
+    # Each had [1, 10] and [3, 30] with speeds of 1 and 3 before a sync, and then [5, 20] and 5.
+    original, its_copy, *_ = stored_by_release_0_3("others")
+    loaded = rlm.Normalizer({"arm": 2, "speed": ()})
+    loaded.load_state_dict(json.loads((RELEASE_0_3 / "normalizer.json").read_text()))
+    its_copy.update({"arm": [7, 20], "speed": 7})
+    original.merge(its_copy.drain())
+    loaded.update({"arm": [7, 20], "speed": 7})
+    for normalizer in (original, its_copy, loaded):
+        normalizer.sync()
+        arm, speed = normalizer.moments.values()
+        assert_same([arm.mean, speed.count, speed.var()], [np.array([4.0, 20]), 4, 5.0])
+
+
+def test_pickles_name_no_private_module():
+    worker = pickled(having(1, 2))
+    stored = pickle.dumps([worker, worker.moments, worker.drain()], 2)
+    modules = set(re.findall(rb"c(rlmetrics[\w.]*)\n", stored))
+    assert modules == {
+        b"rlmetrics.comm.protocol",
+        b"rlmetrics.moments",
+        b"rlmetrics.training.normalizer",
+    }
+
+
+def test_threads_share_one():
+    normalizer = rlm.Normalizer(1)
+    driver = rlm.Normalizer(1)
+
+    def work(thread):
+        for step in range(500):
+            normalizer.update([thread])
+            normalizer([0.0])
+            if step % 50 == 0:
+                driver.merge(normalizer.drain())
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    driver.merge(normalizer.drain())
+    for each in (normalizer, driver):
+        assert each.moments.count.tolist() == [2000]
+        assert each([1.5 + 1.25**0.5]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("call", ["update", "merge", "sync", "drain"])
+def test_ctrl_c_leaves_a_call_whole_or_undone(call):
+    arguments = {"update": [[5, NAN]], "merge": [having(5).drain()]}.get(call, [])
+    for point in itertools.count():
+        normalizer = pickled(having(1, 2, 3))
+        normalizer([0, 0])
+        if not interrupt_at(point, getattr(normalizer, call), *arguments):
+            break
+        moments = normalizer.moments
+        assert moments.count[0] in (3, 3 + len(arguments))
+        assert normalizer.scaling.shift[0] == pytest.approx(moments.mean[0])
+        given_more(normalizer, 1)  # The lock is free.
+    assert point > 10
+
+
+def test_under_a_launcher_only_a_sync_with_no_communicator_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for normalizer in (having(1, 2), pickled(having(1, 2))):
+        with pytest.raises(ValueError, match=r"WORLD_SIZE=2.*LocalComm"):
+            normalizer.sync()
+        assert normalizer.drain().count[0] == 2
+    having(1, 2, comm=rlm.LocalComm()).sync()
+
+
+JOB = "-m", "tests.jobs.normalizer_job"
+
+
+@pytest.mark.distributed
+@pytest.mark.parametrize("engine", [pytest.param("fork", marks=needs_fork), "spawn", "ray"])
+def test_copies_in_real_workers(engine):
+    if engine == "ray":
+        need_installed("ray")
+    assert run(sys.executable, *JOB, engine).count("passed") == 1
+
+
+@pytest.mark.distributed
+@needs_mpi
+@pytest.mark.parametrize(("launcher", "engine"), [(mpiexec, "mpi4py"), (torchrun, "torch")])
+def test_under_a_real_launcher(launcher, engine):
+    need_installed(engine)
+    assert run(*launcher(2, *JOB, engine)).count("passed") == 2
 
 
 def test_a_pickle_leaves_out_what_a_call_has_cached():
@@ -248,12 +451,12 @@ def test_a_pickle_leaves_out_what_a_call_has_cached():
 
 
 def test_state():
-    saver = rlm.Normalizer(2)
+    saver = rlm.Normalizer(2, comm=CutOffComm(0, 2))
     saver.update([[1, NAN], [3, NAN]])
-    saver.sync()
+    saver.drain()
     saver.update([5, NAN])
     state = through_json(saver.state_dict())
-    same, other = rlm.Normalizer(2), rlm.Normalizer(2, comm=CutOffComm(1, 2))
+    same, other = (rlm.Normalizer(2, comm=CutOffComm(rank, 2)) for rank in range(2))
     same.load_state_dict(state)
     with pytest.warns(UserWarning, match="right after sync"):
         other.load_state_dict(state)
