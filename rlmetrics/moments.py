@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from rlmetrics._base import summary
-from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats
-from rlmetrics._base.checks import check_axis, describe, in_context, real_number, whole_number
+from rlmetrics._base.arrays import Array, ArrayLike, Shape, Values, as_array, as_floats
+from rlmetrics._base.checks import (
+    as_list,
+    check_axis,
+    describe,
+    in_context,
+    real_number,
+    whole_number,
+)
 from rlmetrics._base.shards import read_own_values
 from rlmetrics._base.shares import Share, locate
 from rlmetrics._base.summary import Field, Summary
 from rlmetrics._base.weights import Weight, Weights, check_weight, check_weight_shape, spread
-from rlmetrics.comm.collective import exchange
+from rlmetrics.comm.collective import exchange, flatten_lists
 from rlmetrics.comm.protocol import Communicator, resolve
 
 _Number = TypeVar("_Number", int, float)
+_Id = int | str | None  # That of a group. Without groups, all values are in the group None.
 
 # What pickles and states hold of a `Moments`: its summary, how many values it saw, and its shape.
 _Parts = tuple[tuple[Field, ...], int, Shape]
@@ -263,7 +272,7 @@ def nanmean(
     3.0
     """
     ranks = exchange(comm, "nanmean", lambda: _summarise_own(values, weight, comm))
-    return summary.mean(_merge_all(ranks))
+    return summary.mean(functools.reduce(summary.merge, ranks))
 
 
 def nanmoments(
@@ -295,7 +304,7 @@ def nanmoments(
         ddof = whole_number("ddof", ddof, minimum=0)
         return _summarise_own(values, weight, comm)
 
-    pooled = _merge_all(exchange(comm, "nanmoments", prepare))
+    pooled = functools.reduce(summary.merge, exchange(comm, "nanmoments", prepare))
     return NanMoments(pooled.size, summary.mean(pooled), math.sqrt(summary.variance(pooled, ddof)))
 
 
@@ -307,6 +316,7 @@ def standardize(
     eps: float = 1e-8,
     ddof: int = 0,
     weight: Values | None = None,
+    groups: Iterable[int | str] | ArrayLike | None = None,
 ) -> Array:
     """Return `(values - mean) / max(std, eps)`, by all ranks' moments. Collective: one allgather.
 
@@ -321,6 +331,8 @@ def standardize(
         weight: A mask or weights, as for `nanmean`. Weights are frequencies, so there is no
             deviation until they add up to more than `ddof`. It is then taken as 0 if all values
             are equal, as a single one is.
+        groups: An int or a string for each row of `values`, such as its prompt's id. A row is then
+            scaled by the moments of its group, over all ranks. A rank with no rows passes `[]`.
 
     Returns:
         A new float64 numpy array in the shape of `values`, even for a tensor. It is 0 where the
@@ -328,31 +340,57 @@ def standardize(
         `nanmoments` and do the arithmetic there.
 
     Raises:
-        ValueError: On all ranks, if the values differ and weigh no more than `ddof` together.
+        ValueError: On all ranks, if the values, or those of a group, differ and weigh no more than
+            `ddof` together, or if their variance overflows float64.
 
     >>> standardize([1, 3]).tolist()
     [-1.0, 1.0]
     >>> standardize([1, 2, 3, float("inf")], ddof=1, weight=[1, 1, 1, 0]).tolist()
     [-1.0, 0.0, 1.0, 0.0]
+    >>> standardize([1, 10, 3, 30], groups=["a", "b", "a", "b"]).tolist()
+    [-1.0, -1.0, 1.0, 1.0]
     """
     batch: _Batch
 
     # Whatever can fail on one rank alone is done in here, so that all ranks raise together.
-    def prepare() -> Summary:
+    def prepare() -> tuple[list[_Id], Summary]:
         nonlocal batch, eps, ddof
         eps = real_number("eps", eps)
         ddof = whole_number("ddof", ddof, minimum=0)
-        batch = _read_batch(values, weight, comm)
-        return batch.own
+        batch = _read_batch(values, weight, groups, comm)
+        return batch.groups.ids, _summarise_groups(batch)
 
-    pooled = _merge_all(exchange(comm, "standardize", prepare))
-    scale = np.maximum(_deviation_to_divide_by(pooled, ddof), eps)
-    shift = summary.mean(pooled) if center else 0.0
+    call = "standardize" if groups is None else "standardize with groups"
+    ids, summaries = zip(*exchange(comm, call, prepare))
+    everyone = _numbered(flatten_lists(ids))
+    parts = Summary._make(map(np.concatenate, zip(*summaries)))
+    pooled = summary.of_groups(parts, everyone.numbers, len(everyone.ids))
+    # The groups of this rank come after those of the ranks before it.
+    own_start = sum(map(len, ids[: resolve(comm).rank]))
+    columns = everyone.numbers[own_start + batch.groups.numbers]
     with np.errstate(all="ignore"):
+        scale = np.maximum(_deviations_to_divide_by(pooled, ddof, everyone.ids), eps)[columns]
+        shift = summary.column_means(pooled)[columns] if center else 0.0
         scaled = np.asarray((batch.values - shift) / scale)
     if batch.weight is not None:
         scaled[spread(batch.weight, scaled) == 0] = 0.0
     return scaled
+
+
+class _Groups(NamedTuple):
+    """Distinct ids, in order of first appearance, and for each row the number of its id."""
+
+    ids: list[_Id]
+    numbers: Array
+
+
+_ONE_GROUP = _Groups([None], np.array(0))
+
+
+def _numbered(ids: list[_Id], shape: Shape = (-1,)) -> _Groups:
+    """A dict does it, since numpy would merge 1 with "1"."""
+    number_of = dict(zip(dict.fromkeys(ids), itertools.count()))
+    return _Groups(list(number_of), np.fromiter(map(number_of.get, ids), int).reshape(shape))
 
 
 class _Batch(NamedTuple):
@@ -360,42 +398,91 @@ class _Batch(NamedTuple):
 
     values: Array
     weight: Weight
-    own: Summary  # Of the values that this rank counts, which of a global array may be none.
+    own_weight: Weight  # It is also 0 for those parts of a global array that other ranks count.
+    groups: _Groups  # Its numbers broadcast to the values.
 
 
-def _read_batch(values: Values, weight: Values | None, comm: Communicator | None) -> _Batch:
+def _read_batch(
+    values: Values, weight: Values | None, groups: object, comm: Communicator | None
+) -> _Batch:
     located = locate("values", values, resolve(comm))
-    is_in_pieces = isinstance(located, Share)
     # Pieces are only this rank's share, so then all of `values` is read anew.
-    array = as_floats(as_array("values", values if is_in_pieces else located))
+    array = as_floats(as_array("values", values if isinstance(located, Share) else located))
     checked_weight = None if weight is None else check_weight(weight)
     if isinstance(checked_weight, Weights):
         check_weight_shape("values", array.shape, checked_weight.shape)
-    if is_in_pieces:  # All of it is scaled here, but other ranks may count some of it.
-        return _Batch(array, checked_weight, _summarise_own(values, weight, comm))
-    return _Batch(array, checked_weight, summary.summarise(array, checked_weight))
+    own_weight = checked_weight
+    if isinstance(located, Share):
+        is_own = np.zeros(array.shape, bool)
+        for piece in located.pieces:
+            is_own[tuple(slice(*span) for span in piece.region)] = True
+        own_weight = check_weight(is_own * _weights_of(array, checked_weight))
+    return _Batch(array, checked_weight, own_weight, _read_groups(groups, array.shape))
 
 
-def _deviation_to_divide_by(pooled: Summary, ddof: int) -> float:
-    if summary.outweighs(pooled, ddof):
-        variance = summary.variance(pooled, ddof)
-        if variance == math.inf:  # Every value would come out as 0.
-            raise ValueError("standardize has values whose variance overflows. Scale them down.")
-        return math.sqrt(variance)
-    if pooled.size == 0 or pooled.low == pooled.high:
-        return 0.0
-    raise ValueError(
-        f"standardize has no deviation to divide by: the weights of all {pooled.size} values add "
-        f"up to {pooled.weight:g}, which is not above ddof={ddof}. A weight is how often its "
-        "value counts, so pass ddof=0, or scale the weights up."
+def _weights_of(array: Array, weight: Weight) -> Array:
+    return np.broadcast_to(1.0, array.shape) if weight is None else spread(weight, array)
+
+
+def _read_groups(groups: Any, shape: Shape) -> _Groups:
+    if groups is None:
+        return _ONE_GROUP
+    if hasattr(groups, "__dlpack__") and not isinstance(groups, np.ndarray):  # Such as a tensor.
+        groups = as_array("groups", groups)
+    ids = as_list("groups", groups.tolist() if isinstance(groups, np.ndarray) else groups)
+    for cls in set(map(type, ids)):
+        if cls is bool or not issubclass(cls, int | str | np.integer):
+            raise TypeError(
+                f"groups must hold ints or strings, got a {cls.__name__} among them. Pass a flat "
+                "list, or one array or tensor."
+            )
+    if shape[:1] != (len(ids),):
+        raise ValueError(
+            f"groups must have an id for each row of values, got {len(ids)} for the shape {shape}."
+        )
+    return _numbered(ids, shape[:1] + (1,) * len(shape[1:]))
+
+
+def _summarise_groups(batch: _Batch) -> Summary:
+    """The summary of this rank's values, with a column for each of its groups."""
+    if batch.groups is _ONE_GROUP:  # The scan is quicker, and needs little memory.
+        return Summary._make(np.vstack(summary.summarise(batch.values, batch.own_weight)))
+    weights = _weights_of(batch.values, batch.own_weight)
+    counts = (weights > 0) & ~np.isnan(batch.values)
+    values = batch.values[counts]
+    parts = Summary(
+        size=1,
+        weight=as_floats(weights[counts]),
+        centre=values,
+        offset=0.0,
+        squares=0.0,
+        low=values,
+        high=values,
     )
+    numbers = np.broadcast_to(batch.groups.numbers, counts.shape)[counts]
+    return summary.of_groups(parts, numbers, len(batch.groups.ids))
+
+
+def _deviations_to_divide_by(pooled: Summary, ddof: int, ids: list[_Id]) -> Array:
+    """That of each column, whose groups are `ids`."""
+    has_deviation = summary.outweighs(pooled, ddof)
+    is_too_light = ~has_deviation & (pooled.low < pooled.high)
+    if is_too_light.any():
+        column = is_too_light.argmax()
+        which = "all values" if ids == [None] else f"the group {ids[column]!r}"
+        raise ValueError(
+            f"standardize has no deviation to divide by: the weights of {which} add up to "
+            f"{pooled.weight[column]:g}, which is not above ddof={ddof}. A weight is how often its "
+            "value counts, so pass ddof=0, or scale the weights up."
+        )
+    if (summary.finite_columns(pooled) & ~np.isfinite(pooled.squares + pooled.weight)).any():
+        raise ValueError(
+            "standardize has no deviation to divide by: the variance overflows float64. Scale the "
+            "values or the weights down."
+        )
+    return np.where(has_deviation, np.sqrt(summary.column_variances(pooled, ddof)), 0.0)
 
 
 def _summarise_own(values: Values, weight: Values | None, comm: Communicator | None) -> Summary:
     array, checked_weight = read_own_values("values", values, weight, resolve(comm))
     return summary.summarise(array, checked_weight)
-
-
-def _merge_all(ranks: Sequence[tuple[Field, ...]]) -> Summary:
-    """Merge the ranks' summaries, which travel as plain tuples."""
-    return functools.reduce(summary.merge, map(Summary._make, ranks))

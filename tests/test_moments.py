@@ -139,8 +139,13 @@ def test_weights_whose_sum_overflows_give_no_number():
     assert_same(tuple(rlm.nanmoments([1, 3], weight=[1e308, 1e308])), (2, NAN, NAN))
 
 
-def test_standardize_refuses_a_variance_that_overflows():
-    error = shared_error(lambda comm: rlm.standardize([1e200 * comm.rank], comm), 2)
+@pytest.mark.parametrize("groups", [None, [0]])
+@pytest.mark.parametrize(("value", "weight"), [(1e200, 1), (1.7e308, 1), (0.1, 1e308)])
+def test_standardize_refuses_a_variance_that_overflows(groups, value, weight):
+    def rank(comm):
+        rlm.standardize([value * (-1) ** comm.rank], comm, weight=weight, groups=groups)
+
+    error = shared_error(rank, 2)
     assert isinstance(error, ValueError)
     assert "overflows" in str(error)
 

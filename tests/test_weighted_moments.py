@@ -252,3 +252,110 @@ def test_float32_weights_that_add_up_to_one_give_no_sample_deviation(size):
     with pytest.raises(ValueError, match="no deviation to divide by"):
         rlm.standardize(values, ddof=1, weight=weight)
     assert rlm.nanmoments(values, weight=weight * 1.001).std > 0
+
+
+def test_groups():
+    assert rlm.standardize([1, 10, 3, 30], groups=[7, 3, 7, 3]).tolist() == [-1, -1, 1, 1]
+
+
+@given(padded_batches(np.float64, [0, 1e9]), st.integers(0, 1), st.booleans(), st.data())
+def test_any_split_of_groups_equals_numpy_on_each_group(batch, ddof, is_weighted, data):
+    values, weight = batch
+    if not is_weighted:
+        values = np.where(weight == 0, NAN, values)
+        weight = np.ones_like(weight)
+    ids = [data.draw(st.sampled_from([1, "1", 2**70])) for _ in values]
+    rows = data.draw(shards(np.arange(len(values))))
+
+    def rank(comm):
+        own = rows[comm.rank]
+        comm = Counting(comm)
+        options = {"ddof": ddof, "weight": weight[own] if is_weighted else None}
+        scaled = rlm.standardize(values[own], comm, groups=[ids[row] for row in own], **options)
+        assert comm.calls == 1
+        return scaled
+
+    wanted = np.empty(values.shape)
+    for group in set(ids):
+        members = [each == group for each in ids]
+        wanted[members] = by_numpy(values[members], weight[members], ddof)[2]
+    assert_same(np.concatenate(run_ranks(rank, len(rows))), wanted, floor=1e-5)
+
+
+@given(
+    st.lists(st.tuples(any_values, st.floats(0.1, 5), st.integers(0, 2)), min_size=1, max_size=6),
+    st.booleans(),
+)
+def test_groups_equal_one_call_for_each_group(rows, center):
+    values, weight, ids = map(np.array, zip(*rows))
+    weight = weight[:, np.newaxis]
+    scaled = rlm.standardize(values, center=center, weight=weight, groups=ids)
+    for group in set(ids):
+        members = ids == group
+        wanted = rlm.standardize(values[members], center=center, weight=weight[members])
+        assert_same(scaled[members], wanted, floor=1e-6)
+
+
+@pytest.mark.parametrize("value", [0.1, 1e9 + 0.1, 1.7e308])
+def test_a_group_of_equal_values_or_of_one_gives_exactly_zero(value):
+    def rank(comm):
+        values = [value] * (3 + 4 * comm.rank) + [NAN if comm.rank else value, value / 3]
+        ids = ["equal"] * (3 + 4 * comm.rank) + ["half NaN", comm.rank]
+        return np.nan_to_num(rlm.standardize(values, comm, ddof=1, groups=ids), nan=9).tolist()
+
+    assert run_ranks(rank, 2) == [[0] * 5, [0] * 7 + [9, 0]]
+
+
+def test_large_groups_far_from_zero_keep_their_digits():
+    values = 1e9 + np.random.default_rng(0).normal(size=(2, 100_000))
+    wanted = np.stack([rlm.standardize(row) for row in values])
+    assert_same(rlm.standardize(values, groups=[0, 1]), wanted, 1e-13)
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch", "jax"])
+def test_ids_of_any_framework_meet_those_in_a_list(framework):
+    convert = converter(framework)
+    ids = [convert([7, 3]), [np.int8(7), 3], convert([])]
+    values = [[1, 10], [3, 30], []]
+    scaled = run_ranks(
+        lambda comm: rlm.standardize(values[comm.rank], comm, groups=ids[comm.rank]), 3
+    )
+    assert [each.tolist() for each in scaled] == [[-1, -1], [1, 1], []]
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"),
+    [
+        ([0], ValueError),
+        (None, ValueError),
+        ("ab", TypeError),
+        (np.array(5), TypeError),
+        ([0, None], TypeError),
+        ([0.5, NAN], TypeError),
+        ([True, 1], TypeError),
+        (np.zeros((2, 1), int), TypeError),
+    ],
+)
+def test_bad_groups_on_one_rank_raise_on_all(bad, error):
+    raised = shared_error(lambda c: rlm.standardize([1, 2], c, groups=[[0, 0], bad][c.rank]), 2)
+    assert type(raised) is error
+    assert "groups" in str(raised)
+    assert "rank 1" in str(raised)
+
+
+def test_a_list_of_tensors_is_no_list_of_ids():
+    with pytest.raises(TypeError, match="Tensor"):
+        rlm.standardize([1, 2], groups=list(need("torch").tensor([0, 0])))
+
+
+def test_a_single_number_has_no_rows_to_group():
+    with pytest.raises(ValueError, match="groups"):
+        rlm.standardize(1, groups=[0])
+
+
+def test_a_group_without_a_deviation_raises_also_on_ranks_that_lack_it():
+    def rank(comm):
+        group = ["heavy", "light"][comm.rank]
+        rlm.standardize([1, 2], comm, ddof=1, weight=[4, 1][comm.rank], groups=[group] * 2)
+
+    assert "'light'" in str(shared_error(rank, 2))

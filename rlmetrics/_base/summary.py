@@ -161,6 +161,30 @@ def of_columns(rows: Array) -> Summary:
     return Summary(count, count.astype(np.float64), centre, offset, squares, low, high)
 
 
+def of_groups(parts: Summary, groups: Array, count: int) -> Summary:
+    """Pool `parts` into a column for each of `count` groups. `groups` has the column of each part.
+
+    A part is one value, or one rank's summary of a group.
+    """
+
+    def total(terms: Field) -> Array:
+        return np.bincount(groups, np.broadcast_to(terms, groups.shape), count)
+
+    low = np.full(count, math.nan)
+    high = low.copy()
+    with np.errstate(all="ignore"):
+        np.fmin.at(low, groups, parts.low)
+        np.fmax.at(high, groups, parts.high)
+        weight = total(parts.weight)
+        shares = parts.weight / weight[groups]
+        centre = np.fmin(np.fmax(total(shares * parts.centre), low), high)
+        gaps = (parts.centre - centre[groups]) + parts.offset
+        offset = total(shares * gaps)
+        gaps -= offset[groups]
+        squares = total(parts.squares + parts.weight * gaps * gaps)
+    return Summary(total(parts.size), weight, centre, offset, squares, low, high)
+
+
 def merge(left: Summary, right: Summary) -> Summary:
     """Merge two summaries of values."""
     if not left.size:
@@ -246,9 +270,9 @@ def variance(summary: Summary, ddof: int) -> float:
     return math.nan
 
 
-def outweighs(summary: Summary, ddof: int) -> bool:
+def outweighs(summary: Summary, ddof: int) -> Field:
     """Whether the weights add up to more than `ddof`, and by more than their rounding."""
-    return bool(summary.weight > ddof * (1 + _ROUNDING_OF_WEIGHTS))
+    return summary.weight > ddof * (1 + _ROUNDING_OF_WEIGHTS)
 
 
 def _is_finite(summary: Summary) -> bool:
@@ -260,16 +284,17 @@ def column_means(columns: Summary) -> Array:
     with np.errstate(all="ignore"):
         means: Array = columns.centre + columns.offset
         infinities = columns.low + columns.high
-    return np.where(_finite_columns(columns), means, infinities)
+    return np.where(finite_columns(columns), means, infinities)
 
 
 def column_variances(columns: Summary, ddof: int) -> Array:
     """The `variance` of each column, in a new array."""
-    is_defined = _finite_columns(columns) & (columns.weight > ddof)
+    is_defined = finite_columns(columns) & (columns.weight > ddof)
     with np.errstate(all="ignore"):
         return np.where(is_defined, columns.squares / (columns.weight - ddof), np.nan)
 
 
-def _finite_columns(columns: Summary) -> Array:
+def finite_columns(columns: Summary) -> Array:
+    """Which columns have values, and no infinite one."""
     is_finite: Array = np.isfinite(columns.low) & np.isfinite(columns.high)
     return is_finite

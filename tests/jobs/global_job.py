@@ -66,6 +66,9 @@ def check_moments_count_once(comm, spread):
         if holds_all:
             wanted = rlm.standardize(TABLE, ddof=1, weight=whole)
             assert_same(rlm.standardize(array, comm, **options), wanted)
+            ids = np.array([0, 1, 1, 0])
+            wanted = rlm.standardize(TABLE, weight=whole, groups=ids, ddof=1)
+            assert_same(rlm.standardize(array, comm, groups=ids, **options), wanted)
         else:
             with pytest.raises(TypeError, match="pass this rank's own shard"):
                 rlm.standardize(array, comm, **options)
