@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,6 +52,7 @@ def all_tower_reduce(path: Sequence[Any], *tower_data: Values | str | None) -> A
     return reduce_leaf(tuple(path), tower_data, keep_shapes=False)
 
 
+@functools.lru_cache(maxsize=1024)
 def _extreme_for(key: object) -> Callable[..., float] | None:
     """RLlib's rule for the last key of a path: `min`, `max`, or None for the mean."""
     return _EXTREMES.get(key[:4]) if isinstance(key, str) else None
@@ -58,11 +60,10 @@ def _extreme_for(key: object) -> Callable[..., float] | None:
 
 def reduce_numbers(key: object, leaves: Sequence[Any]) -> float | None:
     """What `reduce_leaf` gives for finite plain numbers, many times as fast. None for the rest."""
-    types = set(map(type, leaves))
-    if not types <= NUMBER_TYPES or key == _TD_ERROR:
+    if not NUMBER_TYPES.issuperset(map(type, leaves)) or key == _TD_ERROR:
         return None
     extreme = _extreme_for(key)
-    if extreme and types <= WHOLE_TYPES:
+    if extreme and WHOLE_TYPES.issuperset(map(type, leaves)):
         return extreme(map(int, leaves))
     try:
         total = math.fsum(leaves)
