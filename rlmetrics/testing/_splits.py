@@ -22,12 +22,14 @@ from rlmetrics.trees import AnyPath, check_depth, children, name_of
 
 Batch = TypeVar("Batch")
 Split = tuple[int, ...]  # How many rows each rank gets.
+Tolerance = tuple[float, float]  # Relative and absolute, as in `np.isclose`.
 # A result in plain types, whatever its framework. A number is an array with no axes.
 Result = dict[Any, "Result"] | list["Result"] | Array | str | None
 
 _GROUP_SIZES = (2, 3, 4, 5)
 _FEW_SPLITS = 20  # With no more than this many for a group size, all are tried.
 _RANDOM_SPLITS = 6  # For each group size that has more.
+_SCREENFUL = 20  # The most keys that an error names.
 
 
 def check_split(
@@ -35,6 +37,7 @@ def check_split(
     batch: Batch,
     *,
     min_rows: int = 0,
+    multiple_of: int = 1,
     rtol: float = 1e-5,
     atol: float = 1e-6,
 ) -> None:
@@ -45,23 +48,25 @@ def check_split(
 
     `fn` must return what is pooled over the ranks, so gather a result for each row first, as
     `allgather_flat` does. Leave out times, and a `Window` without steps: they do depend on the
-    split.
+    split. Only `comm` joins the ranks: a call of `torch.distributed` or MPI does not reach them.
 
     Args:
         fn: Called as `fn(part, comm)`, where `part` is a copy with the batch's structure and types.
             It returns a number, an array, or a tree or list of those and of strings. NaN equals
-            NaN, and strings, keys and shapes must be equal.
+            NaN, and integers, strings, keys and shapes must be equal.
         batch: A list, an array or a tensor; or a dict, named tuple or dataclass of them with one
             length, nested or not, where None may stand for a field. A list is cut by its items and
             an array by its rows. A plain tuple is refused, since it could be rows or fields.
         min_rows: The fewest rows that a rank gets. Pass 1 if your ranks are never empty.
-        rtol: The relative tolerance, as in `numpy.isclose`. The default allows for float32.
+        multiple_of: Each rank gets a multiple of this many rows, so that groups stay whole.
+        rtol: The relative tolerance for floats, as in `numpy.isclose`. The default suits float32.
         atol: The absolute tolerance.
 
     Raises:
-        AssertionError: If a rank gives another result, raises, or skips a collective call. It gives
-            the rows of each rank, the first key that differs, and both values.
-        ValueError: If the batch is too short for two ranks of `min_rows` rows.
+        AssertionError: If a rank gives another result, raises, or skips a collective call. It has a
+            line for each key that differs, up to 20, with the rows of each rank and both values.
+        ValueError: If nothing was tested: the batch is too short to give two ranks unequal numbers
+            of rows, or all results are NaN or empty.
 
     >>> from rlmetrics import nanmean
     >>> check_split(lambda losses, comm: {"loss": nanmean(losses, comm)}, [1, 1, 7])
@@ -70,35 +75,72 @@ def check_split(
     >>> check_split(mean_of_means, [1, 1, 7])
     Traceback (most recent call last):
     AssertionError: On 2 ranks with [1, 2] rows, 'loss' is 2.5 on rank 0, but 3.0 in one process.
+
+    With `multiple_of`, code may rely on whole groups, here of two rows:
+
+    >>> def best_of_two(scores, comm):
+    ...     return nanmean(list(map(max, scores[::2], scores[1::2])), comm)
+    >>> check_split(best_of_two, [1, 5, 2, 0, 3, 9], multiple_of=2)
     """
     check_callable("fn", fn)
     min_rows = whole_number("min_rows", min_rows, minimum=0)
-    tolerance = Tolerance(real_number("rtol", rtol), real_number("atol", atol))
+    multiple_of = whole_number("multiple_of", multiple_of, minimum=1)
+    tolerance = real_number("rtol", rtol), real_number("atol", atol)
     rows = _count_rows(batch)
-    if rows < 2 * min_rows:
-        raise ValueError(
-            f"batch has {rows} rows, too few for two ranks with min_rows={min_rows}. "
-            f"Pass at least {2 * min_rows}."
-        )
-    wanted = _plain_result(_call_plainly(fn, _cut(batch, slice(0, rows)), LocalComm()))
+    if rows % multiple_of:
+        raise ValueError(f"batch has {rows} rows, which is no multiple_of={multiple_of}.")
+    (whole,) = _parts(batch, (rows,))
+    wanted = _plain_result(_call_plainly(fn, whole, LocalComm()))
     if wanted is None:
         raise TypeError("fn returned None, so there is nothing to compare. Return its results.")
-    for split in _splits(rows, min_rows):
-        for rank, got in enumerate(_run_split(fn, batch, split)):
-            first = next(_differences(got, wanted, tolerance), None)
-            if first is not None:
-                raise AssertionError(
-                    f"{_describe(split)}, {first.place} is {first.got} on rank {rank}, "
-                    f"but {first.wanted} in one process."
-                )
+    min_groups = math.ceil(min_rows / multiple_of)
+    splits = [
+        tuple(groups * multiple_of for groups in split)
+        for split in _splits(rows // multiple_of, min_groups)
+    ]
+    _compare(fn, batch, splits, wanted, tolerance)
+    enough_rows = (2 * max(min_groups, 1) + 1) * multiple_of
+    if rows < enough_rows:
+        raise ValueError(
+            f"This tested nothing: batch has {rows} rows, too few for an uneven split, and on an "
+            f"even one a mean of means is right. Pass at least {enough_rows}."
+        )
+    if not _has_value(wanted):
+        raise ValueError(
+            "This tested nothing: all of fn's results are NaN or empty. Pass rows that give some."
+        )
+
+
+def _compare(
+    fn: Callable[[Batch, Communicator], object],
+    batch: Batch,
+    splits: list[Split],
+    wanted: Result,
+    tolerance: Tolerance,
+) -> None:
+    """Raise with a line for each key that differs, from the simplest split on which it does."""
+    lines: dict[AnyPath, str] = {}
+    for split in splits:
+        try:
+            results = _run_split(fn, batch, split)
+        except AssertionError as error:
+            raise AssertionError("\n".join([*lines.values(), str(error)])) from error.__cause__
+        for rank, got in enumerate(results):
+            for path, here, there in _differences(got, wanted, tolerance):
+                line = f"{_describe(split)}, {here} on rank {rank}, but {there} in one process."
+                lines.setdefault(path, line)
+                if len(lines) > _SCREENFUL:
+                    lines[path] = "More keys differ."
+                    raise AssertionError("\n".join(lines.values()))
+    if lines:
+        raise AssertionError("\n".join(lines.values()))
 
 
 def _run_split(
     fn: Callable[[Batch, Communicator], object], batch: Batch, split: Split
 ) -> list[Result]:
     """Return each rank's result, or raise `AssertionError` if a rank has none."""
-    bounds = [0, *itertools.accumulate(split)]
-    parts = [_cut(batch, slice(start, stop)) for start, stop in itertools.pairwise(bounds)]
+    parts = _parts(batch, split)
 
     def run(comm: Communicator) -> Result:
         try:
@@ -134,9 +176,8 @@ def _splits(rows: int, min_rows: int) -> Iterator[Split]:
 
 
 def _unevenness(split: Split) -> tuple[int, int, Split]:
-    empty_ranks = split.count(0)
-    spread = max(split) - min(split)
-    return empty_ranks, spread, split  # The split itself breaks ties.
+    """The number of empty ranks, and then the spread. The split itself breaks ties."""
+    return split.count(0), max(split) - min(split), split
 
 
 def _ways_to_split(rows: int, size: int) -> set[Split]:
@@ -214,6 +255,14 @@ def _is_array(node: Any) -> bool:
     return hasattr(kind, "shape") and hasattr(kind, "__getitem__") and len(node.shape) > 0
 
 
+def _parts(batch: Batch, split: Split) -> list[Batch]:
+    bounds = itertools.pairwise([0, *itertools.accumulate(split)])
+    try:
+        return [_cut(batch, slice(start, stop)) for start, stop in bounds]
+    except RecursionError:
+        raise ValueError("batch has a row that nests too deep to be copied. Flatten it.") from None
+
+
 def _cut(batch: Any, rows: slice) -> Any:
     """Return a copy of some rows of a checked batch, which a rank is free to change in place."""
     if isinstance(batch, list):
@@ -262,60 +311,72 @@ def _with_fields(node: Any, fields: dict[Any, Any]) -> Any:
     return copied
 
 
-class Tolerance(NamedTuple):
-    """Two numbers agree if they differ by at most `absolute + relative * abs(wanted)`."""
-
-    relative: float
-    absolute: float
-
-
 class Difference(NamedTuple):
-    """One place at which two results differ, and what each has there, in words."""
+    """A key at which two results differ."""
 
-    place: str
-    got: str
+    path: AnyPath
+    got: str  # Such as "'loss' at [3] is 2.5".
     wanted: str
 
 
 def _plain_result(value: Any, path: AnyPath = ()) -> Result:
     """Copy what a user's function returned, so that a later call cannot change it."""
-    if value is None or isinstance(value, str):
-        return value
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return str.__str__(value)
     check_depth(path)
     if (fields := children(value)) is not None:
         return {key: _plain_result(child, (*path, key)) for key, child in fields}
     if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
         return _plain_result(value.tolist(), path)
-    if isinstance(value, list | tuple) and not NUMBER_TYPES.issuperset(map(type, value)):
+    # As one array, a count beside a float would turn into a float.
+    if isinstance(value, list | tuple) and not _are_numbers_of_one_type(value):
         items = [_plain_result(item, (*path, index)) for index, item in enumerate(value)]
         return _stacked(items)
     return as_array(_place(path), value).copy()
 
 
+def _are_numbers_of_one_type(items: Sequence[object]) -> bool:
+    types = set(map(type, items))
+    return len(types) < 2 and types <= NUMBER_TYPES
+
+
 def _stacked(items: list[Result]) -> Result:
-    """Arrays of one shape become one array, which is far quicker to compare."""
+    """Arrays of one shape and type become one array, which is far quicker to compare."""
     arrays = [item for item in items if isinstance(item, np.ndarray)]
-    if len(arrays) == len(items) and len({array.shape for array in arrays}) == 1:
+    if len(arrays) == len(items) and len({(array.shape, array.dtype) for array in arrays}) == 1:
         return np.stack(arrays)
     return items
+
+
+def _has_value(result: Result) -> bool:
+    """Whether it has a string, or a number other than NaN."""
+    if isinstance(result, dict):
+        return any(map(_has_value, result.values()))
+    if isinstance(result, list):
+        return any(map(_has_value, result))
+    if isinstance(result, np.ndarray):
+        return not np.isnan(as_floats(result)).all()
+    return bool(result)
 
 
 def _differences(
     got: Result, wanted: Result, tolerance: Tolerance, path: AnyPath = ()
 ) -> Iterator[Difference]:
-    """Yield the differences in the order of the keys of `wanted`."""
+    """Yield a difference for each key that has one, in the order of the keys of `wanted`."""
     if isinstance(got, dict) and isinstance(wanted, dict):
         yield from _in_dicts(got, wanted, tolerance, path)
     elif isinstance(got, np.ndarray) and isinstance(wanted, np.ndarray):
         yield from _in_arrays(got, wanted, tolerance, path)
     elif _has_rows(got) and _has_rows(wanted):
         yield from _in_dicts(_by_row(got), _by_row(wanted), tolerance, path)
-    elif not _same_text_or_none(got, wanted):
-        yield Difference(_place(path), _show(got), _show(wanted))
+    elif type(got) is not type(wanted) or got != wanted:  # Only strings and None can be equal.
+        yield _difference(path, _show(got), _show(wanted))
 
 
-def _same_text_or_none(got: Result, wanted: Result) -> bool:
-    return isinstance(got, str | None) and isinstance(wanted, str | None) and got == wanted
+def _difference(path: AnyPath, got: str, wanted: str) -> Difference:
+    return Difference(path, f"{_place(path)} is {got}", wanted)
 
 
 def _has_rows(value: Result) -> TypeGuard[list[Result] | Array]:
@@ -334,9 +395,9 @@ def _in_dicts(
     for key in {**wanted, **got}:
         below = (*path, key)
         if key not in got:
-            yield Difference(_place(below), "missing", _show(wanted[key]))
+            yield _difference(below, "missing", _show(wanted[key]))
         elif key not in wanted:
-            yield Difference(_place(below), _show(got[key]), "missing")
+            yield _difference(below, _show(got[key]), "missing")
         else:
             yield from _differences(got[key], wanted[key], tolerance, below)
 
@@ -344,27 +405,21 @@ def _in_dicts(
 def _in_arrays(
     got: Array, wanted: Array, tolerance: Tolerance, path: AnyPath
 ) -> Iterator[Difference]:
+    """Yield the first element that differs, if any does."""
     if got.shape != wanted.shape:
-        yield Difference(_place(path), _show(got), _show(wanted))
+        yield _difference(path, _show(got), _show(wanted))
         return
-    for index in np.argwhere(~_agree(got, wanted, tolerance)).tolist():
-        place = _place(path)
-        if index:
-            place += f" at {index}"
-        yield Difference(place, repr(got.item(*index)), repr(wanted.item(*index)))
+    for index in np.argwhere(~_agree(got, wanted, tolerance))[:1].tolist():
+        place = f"{_place(path)} at {index}" if index else _place(path)
+        yield Difference(path, f"{place} is {got.item(*index)!r}", repr(wanted.item(*index)))
 
 
 def _agree(got: Array, wanted: Array, tolerance: Tolerance) -> Array:
     """Which elements agree. NaN agrees with NaN, and an infinity with itself."""
+    if "f" not in (got.dtype.kind, wanted.dtype.kind):
+        return np.asarray(got == wanted)
     with np.errstate(all="ignore"):
-        close = np.isclose(
-            as_floats(got),
-            as_floats(wanted),
-            rtol=tolerance.relative,
-            atol=tolerance.absolute,
-            equal_nan=True,
-        )
-    return np.asarray(close)
+        return np.isclose(as_floats(got), as_floats(wanted), *tolerance, equal_nan=True)
 
 
 def _place(path: AnyPath) -> str:

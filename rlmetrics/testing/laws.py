@@ -18,6 +18,7 @@ from rlmetrics.reducers.base import Reducer
 
 _SAMPLE_SIZES = (3, 4, 7, 20, 150, 3000)
 _ROUNDING = 1e-9
+_MAY_BE_ROUNDED = (float, np.floating, np.ndarray)
 
 
 def check_communicator(comm: Communicator) -> None:
@@ -90,11 +91,6 @@ def _read_domain(values: Values) -> Array:
     return domain
 
 
-class _Part(NamedTuple):
-    values: Array
-    weights: Array | None
-
-
 class _Sample(NamedTuple):
     """Values with their weights, and the two places at which they are cut into three parts."""
 
@@ -102,11 +98,9 @@ class _Sample(NamedTuple):
     weights: Array | None
     cuts: list[int]
 
-    def parts(self) -> list[_Part]:
-        values = np.split(self.values, self.cuts)
-        if self.weights is None:
-            return [_Part(part, None) for part in values]
-        return list(map(_Part, values, np.split(self.weights, self.cuts)))
+    def parts(self) -> Iterator[tuple[Array, Array | None]]:
+        weights = [None] * 3 if self.weights is None else np.split(self.weights, self.cuts)
+        return zip(np.split(self.values, self.cuts), weights)
 
 
 def _samples(domain: Array | None) -> Iterator[_Sample]:
@@ -137,9 +131,7 @@ class _ReducerLaws:
     def check(self) -> None:
         values = self._sample.values
         whole = self._call("partial", values, self._sample.weights)
-        first, second, third = [
-            self._call("partial", part.values, part.weights) for part in self._sample.parts()
-        ]
+        first, second, third = [self._call("partial", *part) for part in self._sample.parts()]
 
         self._call("result", self._reducer.empty())
         self._require_same("identity", self._merge(self._reducer.empty(), whole), whole)
@@ -209,12 +201,8 @@ def _same(left: Any, right: Any, tolerance: float) -> bool:
         return all(_same(left[key], right[key], tolerance) for key in left)
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
         return _same(dict(enumerate(left)), dict(enumerate(right)), tolerance)
-    if not (_may_be_rounded(left) and _may_be_rounded(right)):
+    if not (isinstance(left, _MAY_BE_ROUNDED) and isinstance(right, _MAY_BE_ROUNDED)):
         return bool(np.all(left == right))
     if np.shape(left) != np.shape(right):
         return False
     return bool(np.allclose(left, right, rtol=tolerance, atol=tolerance, equal_nan=True))
-
-
-def _may_be_rounded(value: object) -> bool:
-    return isinstance(value, float | np.floating | np.ndarray)

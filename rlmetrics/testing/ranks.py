@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeVar
 
 from rlmetrics._base.checks import check_callable
@@ -53,19 +53,13 @@ def run_ranks(fn: Callable[[ThreadComm], T], size: int) -> list[T]:
     for thread in threads:
         thread.join()
     if errors:
-        rank = _rank_to_blame(errors)
+        # Blame the lowest rank with an error of its own, or else the lowest that was left waiting.
+        causes = [rank for rank, error in errors.items() if not isinstance(error, PeerLeftError)]
+        rank = min(causes or errors)
         if sys.version_info >= (3, 11):
             errors[rank].add_note(f"Raised on rank {rank} of {len(comms)}.")
         raise errors[rank]
     return [results[comm.rank] for comm in comms]
-
-
-def _rank_to_blame(errors: Mapping[int, BaseException]) -> int:
-    """The lowest rank with an error of its own, or else the lowest that was left waiting."""
-    causes = [rank for rank, error in errors.items() if not isinstance(error, PeerLeftError)]
-    if causes:
-        return min(causes)
-    return min(errors)
 
 
 def _call_plainly(fn: Callable[..., T], *arguments: object) -> T:

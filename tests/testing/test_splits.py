@@ -11,12 +11,15 @@ import types
 import attrs
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import check_split
-from tests.support import INF, NAN, need, run
+from tests.support import INF, NAN, need, need_installed, run, torchrun
 
 Pair = collections.namedtuple("Pair", "rewards shape")
+ROWS = [0, 0, 0]  # The fewest that can be split unevenly.
 
 
 def tokens(rows):
@@ -116,7 +119,7 @@ def test_wrong_code_is_caught_on_two_or_three_ranks(wrong, rows):
     assert re.match(r"On [23] ranks with \[", failure(wrong, batch))
 
 
-@pytest.mark.parametrize("rows", [1, 4, 64])
+@pytest.mark.parametrize("rows", [3, pytest.param(64, marks=pytest.mark.slow)])
 def test_right_code_passes(rows):
     check_split(right, tokens(rows))
 
@@ -126,7 +129,7 @@ def test_min_rows_spares_code_whose_ranks_are_never_empty(needs_rows):
     check_split(needs_rows, tokens(9), min_rows=1)
 
 
-@pytest.mark.parametrize(("rows", "min_rows"), [(0, 0), (3, 0), (7, 2), (19, 0), (1000, 3)])
+@pytest.mark.parametrize(("rows", "min_rows"), [(3, 0), (7, 2), (19, 0), (1000, 3)])
 def test_the_splits_are_few_repeatable_and_simplest_first(rows, min_rows):
     seen = splits_tried(rows, min_rows=min_rows)
     assert seen == splits_tried(rows, min_rows=min_rows)
@@ -167,22 +170,109 @@ def test_each_rank_is_empty_in_some_split_and_has_one_row_in_another():
         (Pair(1, 2), Pair(1, 3), "'shape' is 3"),
     ],
 )
-def test_the_message_gives_the_rows_the_first_key_and_both_values(whole, split, words):
-    message = failure(lambda part, comm: split if comm.rank == 1 else whole, [0, 0, 0])
+def test_the_message_gives_the_rows_the_key_and_both_values(whole, split, words):
+    message = failure(lambda part, comm: split if comm.rank == 1 else whole, ROWS)
     assert message.startswith("On 2 ranks with [1, 2] rows, ")
     assert words in message
-    check_split(lambda part, comm: whole, [0])
+    check_split(lambda part, comm: [whole, 0], ROWS)
+
+
+def test_the_message_names_each_key_that_differs_on_any_split_once():
+    def two_wrong(part, comm):
+        return {
+            "mean": mean_of_means(part, comm),
+            "right": rlm.nanmean(part["loss"], comm),
+            "max": np.full(50, averaged_maxima(part, comm)),
+        }
+
+    first, second = failure(two_wrong, tokens(4)).splitlines()
+    assert re.match(r"On 2 ranks with \[2, 2\] rows, 'max' at \[0\]", first)
+    assert re.match(r"On 2 ranks with \[1, 3\] rows, 'mean'", second)
+
+
+def test_the_message_ends_after_a_screenful_or_at_a_rank_that_raises():
+    lines = failure(lambda part, comm: dict.fromkeys(range(500), comm.size), ROWS).splitlines()
+    assert len(lines) == 21
+    assert "'19' is 2" in lines[19]
+    first, last = failure(lambda part, comm: {"x": 1 / len(part)}, ROWS).splitlines()
+    assert "'x' is 1.0" in first
+    assert "ZeroDivisionError" in last
+
+
+@pytest.mark.parametrize(
+    "wrap", [int, np.int32, lambda n: np.full(2, n), lambda n: (n, 0.5), lambda n: n + 2**70]
+)
+def test_integers_are_compared_exactly(wrap):
+    assert failure(lambda part, comm: wrap(200_000 + (comm.size > 1)), ROWS)
+    check_split(lambda part, comm: wrap(200_000), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        ([], {}),
+        ([1.0], {}),
+        ([1.0, 7.0], {}),
+        ([NAN] * 5, {}),
+        ([1.0, 2.0, 4.0, 9.0], {"min_rows": 2}),
+        ([1.0, 2.0, 4.0, 9.0], {"multiple_of": 2}),
+        (list(range(8)), {"multiple_of": 2, "min_rows": 3}),
+    ],
+)
+def test_a_check_that_could_not_fail_is_refused(batch, options):
+    with pytest.raises(ValueError, match="tested nothing"):
+        check_split(lambda part, comm: rlm.nanmean([rlm.nanmean(part)], comm), batch, **options)
+
+
+@pytest.mark.parametrize("result", [{}, [], "", {"a": None, "b": [np.empty((0, 2)), NAN]}])
+def test_results_without_a_value_are_refused(result):
+    with pytest.raises(ValueError, match="NaN or empty"):
+        check_split(lambda part, comm: result, ROWS)
+
+
+@settings(max_examples=6)
+@given(
+    size=st.integers(2, 5),
+    groups=st.integers(5, 9),
+    min_rows=st.integers(0, 4),
+    seed=st.integers(0, 99),
+)
+def test_groups_stay_whole_and_wrong_code_is_still_caught(size, groups, min_rows, seed):
+    scores = np.random.default_rng(seed).normal(size=(groups, size))
+
+    def best(part, comm):
+        assert len(part) >= min_rows
+        mean = rlm.nanmean(part.reshape(-1, size).max(axis=1), comm)
+        assert mean == pytest.approx(scores.max(axis=1).mean())
+        return mean
+
+    options = {"multiple_of": size, "min_rows": min_rows}
+    check_split(best, scores.ravel(), **options)
+    assert failure(lambda p, comm: rlm.nanmean([rlm.nanmean(p)], comm), scores.ravel(), **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"a": inner}])
+@pytest.mark.parametrize("place", ["batch", "row", "array of objects", "result"])
+def test_what_nests_1000_deep_is_refused(wrap, place):
+    deep = [1, 2, 3]
+    for _ in range(1000):
+        deep = wrap(deep)
+    objects = np.empty(3, object)
+    objects[0] = deep
+    batch = {"batch": deep, "row": [deep] * 3, "array of objects": objects, "result": ROWS}[place]
+    with pytest.raises(ValueError, match="deep"):
+        check_split(lambda part, comm: deep if place == "result" else 0, batch)
 
 
 def test_tolerances():
     def off_by(error):
         return lambda part, comm: 100.0 + error * (comm.size - 1) / 4
 
-    check_split(off_by(1e-4), [0])
-    assert failure(off_by(1e-2), [0])
-    check_split(off_by(1e-2), [0], rtol=1e-3)
-    check_split(off_by(1e-2), [0], rtol=0, atol=0.1)
-    assert failure(off_by(1e-9), [0], rtol=0, atol=0)
+    check_split(off_by(1e-4), ROWS)
+    assert failure(off_by(1e-2), ROWS)
+    check_split(off_by(1e-2), ROWS, rtol=1e-3)
+    check_split(off_by(1e-2), ROWS, rtol=0, atol=0.1)
+    assert failure(off_by(1e-9), ROWS, rtol=0, atol=0)
 
 
 @pytest.mark.timeout(30)
@@ -269,6 +359,12 @@ def test_a_tensordict_is_cut_by_its_batch():
     check_split(pooled, batch, min_rows=1)
 
 
+@pytest.mark.distributed
+def test_only_comm_joins_the_ranks_and_torch_distributed_does_not():
+    need_installed("torch")
+    assert "passed" in run(*torchrun(1, "-m", "tests.jobs.split_job"))
+
+
 def test_a_list_is_cut_by_its_items_whatever_they_are():
     episodes = [{"rewards": [1, 2]}, {"rewards": []}, ("a", np.ones(2)), None, "text"]
     check_split(lambda part, comm: rlm.allgather_flat(part, comm), episodes)
@@ -277,7 +373,9 @@ def test_a_list_is_cut_by_its_items_whatever_they_are():
 def test_an_item_may_refer_back_to_itself():
     episode = {"return": 1.0}
     episode["steps"] = [{"episode": episode}]
-    check_split(lambda part, comm: rlm.nanmean([item["return"] for item in part], comm), [episode])
+    check_split(
+        lambda part, comm: rlm.nanmean([item["return"] for item in part], comm), [episode] * 3
+    )
 
 
 def test_code_may_change_its_part_in_place():
@@ -300,7 +398,7 @@ def test_a_result_that_is_reused_is_compared_as_it_was():
         reused[0] = comm.size
         return reused
 
-    assert "is 2.0 on rank 0, but 1.0 in" in failure(overwrite, [0])
+    assert "is 2.0 on rank 0, but 1.0 in" in failure(overwrite, ROWS)
 
 
 async def never_runs(part, comm):
@@ -319,6 +417,9 @@ async def never_runs(part, comm):
         ({"batch": {"a": [1], "b": np.ones(2)}}, ValueError, "1 rows but 'batch/b' has 2"),
         ({"batch": {}}, ValueError, "must hold a list or an array"),
         ({"min_rows": 2}, ValueError, "3 rows, too few"),
+        ({"multiple_of": 2}, ValueError, "3 rows, which is no multiple_of=2"),
+        ({"multiple_of": 0}, ValueError, "multiple_of"),
+        ({"multiple_of": 1.5}, ValueError, "multiple_of"),
         ({"min_rows": -1}, ValueError, "min_rows"),
         ({"rtol": -1}, ValueError, "rtol"),
         ({"atol": math.nan}, ValueError, "atol"),
@@ -336,7 +437,7 @@ def test_what_cannot_be_checked_is_refused(arguments, error, words):
 def test_it_loads_neither_hypothesis_nor_the_engine():
     code = (
         "import sys, rlmetrics.testing as kit; print(*sys.modules);"
-        "kit.check_split(lambda part, comm: 0, [1]); print(*sys.modules)"
+        "kit.check_split(lambda part, comm: 0, [1, 2, 3]); print(*sys.modules)"
     )
     imported, used = (line.split() for line in run(sys.executable, "-c", code).splitlines())
     assert not [name for name in imported if name.startswith("rlmetrics.testing.")]
