@@ -5,6 +5,7 @@ a flat index into them.
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,10 +22,11 @@ Scalar = bool | int | float | str
 InfoColumns = dict[Path, dict[int, Scalar]]  # For each info, its value at each position with one.
 
 _SCALAR_TYPES = frozenset({bool, int, float, str})
+_PLAIN_TYPES = _SCALAR_TYPES | {dict}
 _FINAL = "final_info"
 
 
-def check_infos(infos: object, shape: Shape) -> None:
+def check_infos(infos: object, shape: Shape, rows_are_envs: bool) -> None:
     """Raise unless `infos` can belong to flags of that `shape`."""
     if _is_mapping(infos):
         if len(shape) > 1:
@@ -38,6 +40,12 @@ def check_infos(infos: object, shape: Shape) -> None:
         )
     elif len(infos) != shape[0]:
         raise ValueError(f"infos must have one dict for each of {shape[0]} envs, got {len(infos)}.")
+    if rows_are_envs and _has_other_env_ids(infos, shape):
+        raise ValueError(
+            "infos has an env_id that does not count up from 0. If the rows are other envs on each "
+            "step, build Episodes for all envs, and pass envs=infos['env_id']. If row i is always "
+            "env i, pass envs=range(num_envs)."
+        )
 
 
 def _is_mapping(value: object) -> bool:
@@ -60,7 +68,7 @@ def _check_rollout(infos: Any, shape: Shape, parent: Path) -> None:
             )
 
 
-def has_other_env_ids(infos: Any, shape: Shape) -> bool:
+def _has_other_env_ids(infos: Any, shape: Shape) -> bool:
     """Whether an integer `env_id` says that some row i is not env i."""
     try:
         if not _is_mapping(infos):
@@ -159,37 +167,73 @@ class InfoReader:
             rest = rest[1:]
             repeats //= size
         if math.prod(rest) != 1:
-            return
-        numbers = _as_numbers(value)
-        if numbers is not None:
-            values = numbers.take(positions if repeats == 1 else positions // repeats)
-            self.columns[path].update(zip(positions.tolist(), values.tolist()))
-            return
-        for position in positions.tolist():
-            self._read_own(self._element(value, position), position, path)
+            self._leave_out(path, value)
+        elif (numbers := _as_numbers(value)) is not None:
+            self._keep_many(path, positions, numbers.take(positions // repeats))
+        else:
+            for position in positions.tolist():
+                self._read_own(self._element(value, position), position, path)
 
     def _element(self, value: Any, position: int) -> Any:
-        """One env's part of nested lists or arrays, or None if a list has another length."""
+        """One env's part of nested lists or arrays, as far as their lengths fit."""
         for index, size in zip(np.unravel_index(position, self._shape), self._shape):
-            is_list = isinstance(value, list | tuple)
-            if is_list and len(value) != size:
-                return None
-            if is_list or _shape_of(value)[:1] == (size,):
+            shape = (len(value),) if isinstance(value, list | tuple) else _shape_of(value)
+            if shape[:1] == (size,):
                 value = value[index]
         return value
 
     def _read_own(self, value: Any, position: int, path: Path) -> None:
         """Read one env's info, or a value in it."""
-        if type(value) not in _SCALAR_TYPES and type(value) is not dict:
-            value = _unwrapped(value)
-        if type(value) in _SCALAR_TYPES:
-            self.columns[path][position] = value
-        elif value is not None:
+        plain: Any = value if type(value) in _PLAIN_TYPES else _unwrapped(value)
+        if plain is None:
+            self._leave_out(path, value)
+        elif type(plain) in _SCALAR_TYPES:
+            self._keep(path, position, plain)
+        else:
             check_depth(path)
-            for key, child in value.items():
+            for key, child in plain.items():
                 below = _path_to(key, path)
                 if self._is_wanted(below):
                     self._read_own(child, position, below)
+
+    def _keep(self, path: Path, position: int, value: Scalar) -> None:
+        self.columns[path][position] = value
+
+    def _keep_many(self, path: Path, positions: Array, values: Array) -> None:
+        self.columns[path].update(zip(positions.tolist(), values.tolist()))
+
+    def _leave_out(self, path: Path, value: object) -> None:
+        """An image or another object is the env's own business."""
+
+
+class NumberReader(InfoReader):
+    """Reads the info `name` into `values`, and says in `given` which envs gave it."""
+
+    def __init__(self, shape: Shape, name: str) -> None:
+        super().__init__(shape, self._is_on_the_way)
+        self._name = name
+        self.values = np.zeros(shape)
+        self.given = np.zeros(shape, np.bool_)
+
+    def _is_on_the_way(self, path: Path) -> bool:
+        """Whether it is the info, above it or below it."""
+        return all(map(operator.eq, name_of(path).split("/"), self._name.split("/")))
+
+    def _keep(self, path: Path, position: int | Array, value: Scalar | Array) -> None:
+        if isinstance(value, str) or name_of(path) != self._name:
+            self._leave_out(path, value)
+        self.values.flat[position] = value
+        self.given.flat[position] = True
+
+    def _keep_many(self, path: Path, positions: Array, values: Array) -> None:
+        self._keep(path, positions, values)
+
+    def _leave_out(self, path: Path, value: object) -> None:
+        if value is not None:
+            raise TypeError(
+                f"info_reducers names {self._name!r}, which must be one number for each env, but "
+                f"infos[{name_of(path)!r}] has {describe(value)}."
+            )
 
 
 def _path_to(key: Any, parent: Path) -> Path:
@@ -233,7 +277,7 @@ def _as_numbers(value: object) -> Array | None:
         return None
     try:
         return as_array("An info", value)
-    except TypeError:  # Dates and the like are an env's own business.
+    except TypeError:  # Such as dates.
         return None
 
 

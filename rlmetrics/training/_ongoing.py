@@ -6,7 +6,7 @@ from rlmetrics._base.arrays import Array
 from rlmetrics.intervals import split_evenly
 from rlmetrics.trees import Path
 
-Column = tuple[str, Path]  # The kind of a total, and which reward term it is of.
+Column = tuple[str, Path]  # The kind of a total, and which reward term or info it is of.
 Table = dict[Column, Array]  # Its rows are envs, the rows of a call, or episodes that have ended.
 
 REWARD: Column = ("reward", ())  # A reward that is not a dict of terms.
@@ -14,15 +14,37 @@ LENGTH: Column = ("length", ())  # It is -1 for an env whose next step is only a
 QUOTA: Column = ("quota", ())  # How many more episodes an env reports, if there is a limit.
 POSITION: Column = ("position", ())  # Where an episode ended, as a flat index into the flags.
 
+# An info has two columns. The kind of one is "count", and that of the other is its reducer's repr.
+INFO_REDUCERS = ("Sum()", "Mean()", "Min()", "Max()")
+_EXTREMES = {"Min()": np.minimum, "Max()": np.maximum}  # Any other kind adds up,
+_STARTS = {"Min()": np.inf, "Max()": -np.inf}  # and starts at 0.
+
 _ONE = np.array(1)  # numpy takes a 0-d array twice as fast as a Python number.
 
 
-def start(num_envs: int, limit: int | None) -> Table:
+def start(num_envs: int, limit: int | None, info_reducers: dict[Path, str]) -> Table:
     """The table before any step."""
     table = {LENGTH: np.zeros(num_envs, np.int64)}
     if limit is not None:
         table[QUOTA] = np.array(split_evenly(limit, num_envs))
+    for path, reducer in info_reducers.items():
+        table |= info_columns(path, reducer, np.zeros(num_envs), np.zeros(num_envs, np.int64))
     return table
+
+
+def info_columns(path: Path, reducer: str, values: Array, given: Array) -> Table:
+    """The columns of an info, which change nothing where it was not `given`."""
+    neutral = _STARTS.get(reducer, 0.0)
+    return {(reducer, path): np.where(given, values, neutral), ("count", path): given}
+
+
+def info_results(ends: Table, path: Path, reducer: str) -> Array:
+    """An info's result for each episode. If no step gave it, a sum is 0 and the rest are NaN."""
+    totals = ends[reducer, path]
+    counts = ends["count", path]
+    if reducer == "Sum()":
+        return totals
+    return np.where(counts, totals / counts if reducer == "Mean()" else totals, np.nan)
 
 
 def take(table: Table, rows: Array) -> Table:
@@ -40,7 +62,7 @@ def restart(table: Table, rows: Array) -> None:
     """Start the episodes of `rows` afresh."""
     for column, totals in table.items():
         if column != QUOTA:
-            totals[rows] = 0
+            totals[rows] = _STARTS.get(column[0], 0)
 
 
 def advance(
@@ -87,7 +109,7 @@ def _step(table: Table, values: Table, ended: Array, next_step: bool) -> Table |
     """Take one step of every row. Each column gets a new array, and the old ones stay whole."""
     for column, totals in table.items():
         if column in values:
-            table[column] = totals + values[column]
+            table[column] = _EXTREMES.get(column[0], np.add)(totals, values[column])
         elif column == LENGTH:
             table[column] = totals + _ONE
         else:

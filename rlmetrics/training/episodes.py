@@ -12,9 +12,16 @@ import numpy as np
 from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats, from_numbers
 from rlmetrics._base.checks import as_list, describe, whole_number
 from rlmetrics._engine.rules import NUMBER, STRING, Key, Names, compile_pattern
+from rlmetrics.reducers.base import Reducer
 from rlmetrics.training import _ongoing
-from rlmetrics.training._infos import InfoColumns, InfoReader, Infos, check_infos, has_other_env_ids
-from rlmetrics.training._ongoing import LENGTH, POSITION, QUOTA, REWARD, Table
+from rlmetrics.training._infos import (
+    InfoColumns,
+    InfoReader,
+    Infos,
+    NumberReader,
+    check_infos,
+)
+from rlmetrics.training._ongoing import INFO_REDUCERS, LENGTH, POSITION, QUOTA, REWARD, Table
 from rlmetrics.trees import Path, Tree, check_depth, children, is_mask, name_of, nest, plain_key
 
 Record = dict[str, Any]
@@ -46,12 +53,24 @@ class Episodes:
         limit: For an evaluation, how many episodes to report in all. Each env gets an even share
             as its quota, so that short episodes do not crowd out long ones. None means no limit.
         ignore: Patterns, as in the rules of a `Metrics`, for the info keys to leave out.
+        info_reducers: From an info's name to `Sum()`, `Min()`, `Max()` or `Mean()`. The record's
+            `info/<name>` is then a float, taken over those of the episode's steps that gave it. If
+            none did, a sum is 0 and the rest are NaN. Every call must then pass `infos`.
 
     >>> episodes = Episodes(2, autoreset="same_step")
     >>> episodes.step([1.0, 0.5], terminated=[False, True])
     {1: {'return': 0.5, 'length': 1, 'truncated': False}}
     >>> episodes.step([1.0, 0.5], terminated=[True, False])
     {0: {'return': 2.0, 'length': 2, 'truncated': False}}
+
+    A cost that is summed over the episode:
+
+    >>> from rlmetrics import Sum
+    >>> episodes = Episodes(1, autoreset="same_step", info_reducers={"cost": Sum()})
+    >>> episodes.step([1.0], [False], infos=[{"cost": 2}])
+    {}
+    >>> episodes.step([1.0], [True], infos=[{"cost": 3}])[0]["info"]
+    {'cost': 5.0}
     """
 
     def __init__(
@@ -61,12 +80,16 @@ class Episodes:
         autoreset: Literal["next_step", "same_step", "disabled"] | Enum,
         limit: int | None = None,
         ignore: Iterable[str] = (),
+        info_reducers: Mapping[str, Reducer] | None = None,
     ) -> None:
         self._num_envs = whole_number("num_envs", num_envs, minimum=1)
         self._mode = _read_mode(autoreset)
         self._limit = None if limit is None else whole_number("limit", limit, minimum=0)
+        self._info_reducers = {} if info_reducers is None else _read_reducers(info_reducers)
         self._ignore = _read_patterns(ignore)
-        self._table = _ongoing.start(self._num_envs, self._limit)
+        for path in self._info_reducers:  # Its result stands in for its last value.
+            self._ignore.append(re.compile(re.escape(name_of(path))))
+        self._table = _ongoing.start(self._num_envs, self._limit, self._info_reducers)
 
     @property
     def finished(self) -> bool:
@@ -95,7 +118,7 @@ class Episodes:
         [1, 2]
         """
         if mask is None:
-            self._table = _ongoing.start(self._num_envs, self._limit)
+            self._table = _ongoing.start(self._num_envs, self._limit, self._info_reducers)
         else:
             _ongoing.restart(self._table, _read_flags("mask", mask, (self._num_envs,)))
 
@@ -207,13 +230,9 @@ class Episodes:
             ended = ended | cut_short
         values = _read_rewards(reward, ended, self._mode == "same_step")
         if infos is not None:
-            check_infos(infos, shape)
-            if envs is None and has_other_env_ids(infos, shape):
-                raise ValueError(
-                    "infos has an env_id that does not count up from 0. If the rows are other envs "
-                    "on each step, build Episodes for all envs, and pass envs=infos['env_id']. If "
-                    "row i is always env i, pass envs=range(num_envs)."
-                )
+            check_infos(infos, shape, rows_are_envs=envs is None)
+        if self._info_reducers:
+            values |= self._read_reduced_infos(infos, ended)
         table = self._table.copy()
         if not values.keys() <= table.keys():
             table = _with_new_terms(table, values)
@@ -223,9 +242,8 @@ class Episodes:
             with np.errstate(all="ignore"):
                 ends = _ongoing.advance(table, values, ended, envs, self._mode == "next_step")
                 if ends is not None:
-                    positions = ends[POSITION]
-                    ended_envs = positions if envs is None else envs.take(positions)
-                    flags, columns = self._last_steps(positions, cut_short, infos, shape)
+                    ended_envs = ends[POSITION] if envs is None else envs.take(ends[POSITION])
+                    flags, columns = self._last_steps(ends, cut_short, infos, shape)
                     result = report(ends, ended_envs, flags, columns)
         except BaseException:  # Such as an info that cannot be read.
             if envs is not None:
@@ -234,10 +252,22 @@ class Episodes:
         self._table = table
         return result
 
+    def _read_reduced_infos(self, infos: Infos | None, ended: Array) -> Table:
+        if infos is None:
+            raise ValueError("info_reducers needs the infos of every step. Pass them as infos=.")
+        columns: Table = {}
+        for path, reducer in self._info_reducers.items():
+            reader = NumberReader(ended.shape, name_of(path))
+            reader.read(infos, np.flatnonzero(~ended), prefer_final=False)
+            reader.read(infos, np.flatnonzero(ended), prefer_final=self._mode == "same_step")
+            columns |= _ongoing.info_columns(path, reducer, reader.values, reader.given)
+        return columns
+
     def _last_steps(
-        self, positions: Array, truncated: Array | None, infos: Infos | None, shape: Shape
+        self, ends: Table, truncated: Array | None, infos: Infos | None, shape: Shape
     ) -> tuple[Array, InfoColumns | None]:
-        """Whether each episode that ended at `positions` was truncated, and their last infos."""
+        """Whether each episode of `ends` was truncated, and the infos for their records."""
+        positions = ends[POSITION]
         columns = None
         timed_out = {}
         if infos is not None:
@@ -247,6 +277,9 @@ class Episodes:
             timed_out = columns.get(_TIME_LIMIT, {})
             if timed_out and self._is_ignored(_TIME_LIMIT):
                 del columns[_TIME_LIMIT]
+            for path, reducer in self._info_reducers.items():
+                results = _ongoing.info_results(ends, path, reducer)
+                columns[path] = dict(zip(positions.tolist(), results.tolist()))
         if truncated is not None:
             return truncated.take(positions), columns
         flags = np.zeros(shape, np.bool_)
@@ -277,7 +310,7 @@ def _migrated(state: dict[str, Any]) -> dict[str, Any]:
     table[LENGTH][state.pop("_resetting")] = -1
     if (quotas := state.pop("_quotas")) is not None:
         table[QUOTA] = quotas
-    return state | {"_table": table}
+    return state | {"_table": table, "_info_reducers": {}}
 
 
 def _read_mode(autoreset: object) -> str:
@@ -296,6 +329,22 @@ def _read_patterns(ignore: Iterable[str]) -> list[re.Pattern[str]]:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"ignore must hold strings, got {describe(ignore)}.")
     return [compile_pattern(pattern) for pattern in patterns]
+
+
+def _read_reducers(info_reducers: object) -> dict[Path, str]:
+    """The repr of each info's reducer. A record nests a name at its slashes."""
+    if not isinstance(info_reducers, Mapping):
+        raise TypeError(f"info_reducers must be a dict, got {describe(info_reducers)}.")
+    by_path: dict[Path, str] = {}
+    for name, reducer in info_reducers.items():
+        if not isinstance(name, str) or repr(reducer) not in INFO_REDUCERS:
+            raise TypeError(
+                f"info_reducers must map names to one of {', '.join(INFO_REDUCERS)}, "
+                f"got {name!r}: {reducer!r}."
+            )
+        by_path[tuple(name.split("/"))] = repr(reducer)
+    Names().claim([Key(path, NUMBER) for path in by_path], "in info_reducers")
+    return by_path
 
 
 def _read_envs(envs: object, num_envs: int, *, allow_rollout: bool) -> Array:

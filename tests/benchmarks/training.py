@@ -1,6 +1,7 @@
 """The races of `Episodes` and `Normalizer`."""
 
 import collections
+import copy
 import statistics
 
 import gymnasium as gym
@@ -52,6 +53,18 @@ def episodes_race(envs):
     return Race(work, "Gymnasium `RecordEpisodeStatistics`", ours, theirs)
 
 
+def few_envs_race():
+    rewards = RANDOM.normal(size=(1000, 8))
+    steps = list(zip(rewards, RANDOM.random(rewards.shape) < 1 / 200))
+
+    def among(num_envs):
+        episodes = rlm.Episodes(num_envs, autoreset="next_step")
+        return [episodes.step(*step, envs=np.arange(8)) for step in steps]
+
+    work = "`Episodes.step` of 8 envs among 40,000, 1,000 steps"
+    return Race(work, "the same among 8", lambda: among(40_000), lambda: among(8))
+
+
 def collect_race(each_step, target):
     """Four rollouts of 128 steps of 4,096 envs. Each is followed by the means of 100 episodes."""
     shape = 4, 128, 4096
@@ -88,13 +101,15 @@ def collect_race(each_step, target):
     return Race(work, "a hand-written numpy loop with two deques", ours, by_hand, target=target)
 
 
-def normalizer_race(envs, sync_every=None):
+def normalizer_race(envs, sync_every=None, copied=False):
     batches = RANDOM.normal(size=(200, envs, 17)).astype(np.float32)
 
     def ours():
         normalizer = rlm.Normalizer(17)
         for step, batch in enumerate(batches):
             normalizer.update(batch)
+            if copied and step == 0:
+                normalizer = copy.deepcopy(normalizer)
             scaled = normalizer(batch)
             if sync_every and step % sync_every == 0:
                 normalizer.sync()
@@ -110,13 +125,16 @@ def normalizer_race(envs, sync_every=None):
 
     work = f"`Normalizer` update and call, {envs:,} envs of 17 features, 200 steps"
     work += f", with a `sync` every {sync_every}" if sync_every else ""
+    work += ", in a copy" if copied else ""
     peer, target = "Stable-Baselines3 `RunningMeanStd`", "" if sync_every else "1 / 2"
     return Race(work, peer, ours, theirs, tolerance=1e-4, target=target)
 
 
 def training():
     yield from map(episodes_race, (8, 4096))
+    yield few_envs_race()
     yield collect_race(each_step=True, target="0.25 / 1")
     yield collect_race(each_step=False, target="0.6 / 2")
     yield from map(normalizer_race, (8, 4096))
     yield normalizer_race(8, sync_every=128)
+    yield normalizer_race(8, copied=True)

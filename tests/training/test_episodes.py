@@ -522,3 +522,145 @@ def test_bad_shapes_and_envs_change_nothing(call, changes, error, words):
         getattr(episodes, call)(**{"reward": ones, "terminated": ones, **changes})
     assert pickle.dumps(episodes) == before
     assert lists(episodes.collect([1, 1], [1, 1]))["length"] == [2, 2]
+
+
+COST_REDUCERS = {
+    "cost": rlm.Sum(),
+    "speed": rlm.Mean(),
+    "task/success": rlm.Max(),
+    "task/margin": rlm.Min(),
+}
+
+
+class Costly(gym.Wrapper):
+    """CartPole with infos on some steps, which keeps its own account of each episode in `log`."""
+
+    def __init__(self, log):
+        super().__init__(gym.make("CartPole-v1", max_episode_steps=12))
+        self.log = log
+
+    def reset(self, **options):
+        self.seen = {name: [] for name in COST_REDUCERS}
+        observation, _ = super().reset(**options)
+        return observation, {"cost": 1000, "task": {"success": True, "margin": -1000.0}}
+
+    def step(self, action):
+        observation, reward, terminated, truncated, _ = super().step(action)
+        random = self.np_random
+        info = {"speed": random.normal(), "task": {"success": random.random() < 0.05}}
+        if random.random() < 0.2:
+            info["cost"] = int(random.integers(1, 4))
+            info["task"]["margin"] = random.random()
+        for name, value in rlm.flatten_tree(info).items():
+            self.seen[name].append(value)
+        if terminated or truncated:
+            cost, speed, success, margin = self.seen.values()
+            task = {"success": float(max(success)), "margin": min(margin, default=NAN)}
+            self.log.append({"cost": float(sum(cost)), "speed": np.mean(speed), "task": task})
+        return observation, reward, terminated, truncated, info
+
+
+@pytest.mark.parametrize("mode", list(gym.vector.AutoresetMode))
+@pytest.mark.parametrize("as_list", [False, True])
+def test_reduced_infos_equal_the_accounts_of_gymnasiums_envs(mode, as_list):
+    wanted = []
+    envs = gym.vector.SyncVectorEnv([lambda: Costly(wanted)] * 3, autoreset_mode=mode)
+    envs = gym.wrappers.vector.DictInfoToList(envs) if as_list else envs
+    episodes = rlm.Episodes(3, autoreset=mode, info_reducers=COST_REDUCERS)
+    envs.reset(seed=0)
+    got = []
+    for actions in np.random.default_rng(0).integers(0, 2, (200, 3)):
+        _, reward, terminated, truncated, infos = envs.step(actions)
+        got += [r["info"] for r in episodes.step(reward, terminated, truncated, infos).values()]
+        if mode.value == "Disabled" and (terminated | truncated).any():
+            envs.reset(options={"reset_mask": terminated | truncated})
+    assert {info["task"]["success"] for info in got} == {0, 1}
+    assert 0 in [info["cost"] for info in got]
+    assert_same(got, wanted)
+
+
+def test_reduced_infos_equal_the_accounts_of_stable_baselines3s_envs():
+    wanted = []
+    envs = need("stable_baselines3.common.vec_env").DummyVecEnv([lambda: Costly(wanted)] * 3)
+    episodes = rlm.Episodes(
+        3, autoreset="same_step", ignore="TimeLimit.*", info_reducers=COST_REDUCERS
+    )
+    envs.seed(0)
+    envs.reset()
+    got = []
+    for actions in np.random.default_rng(0).integers(0, 2, (200, 3)):
+        _, reward, dones, infos = envs.step(actions)
+        got += [record["info"] for record in episodes.step(reward, dones, infos=infos).values()]
+    assert len(got) > 40
+    assert_same(got, wanted)
+
+
+def costs(**options):
+    return rlm.Episodes(2, autoreset="same_step", info_reducers={"cost": rlm.Sum()}, **options)
+
+
+def test_a_reduced_info_in_a_rollout_of_any_framework(array):
+    infos = {"cost": array([[2, 9], [0, 1], [3, 9], [0, 1]])}
+    infos["_cost"] = infos["cost"] < 9
+    record = costs().collect(np.ones((4, 2)), [[0, 0]] * 3 + [[1, 1]], infos=infos)
+    assert record["info"]["cost"].tolist() == [5, 2]
+
+
+def test_a_final_info_without_a_mask_counts_only_for_envs_that_ended():
+    episodes = costs()
+    infos = {"cost": np.array([1, 1]), "final_info": {"cost": np.array([50, 50])}}
+    episodes.step([0, 0], [0, 0], infos=infos)
+    assert episodes.step([0, 0], [0, 1], infos=infos)[1]["info"] == {"cost": 51}
+
+
+def test_a_reduced_info_of_none_is_missing_and_one_of_nan_is_nan():
+    episodes = costs(ignore="**")
+    episodes.step([0, 0], [0, 0], infos=[{"cost": None}, {"cost": NAN}])
+    record = episodes.collect([0, 0], [1, 1], infos={"cost": 2, "other": 1})
+    assert_same(record["info"], {"cost": np.array([2, NAN])})
+
+
+def test_reduced_infos_survive_a_pickle_but_not_a_reset():
+    episodes = rlm.Episodes(2, autoreset="same_step", info_reducers={"a/b": rlm.Min()})
+    episodes.step([0, 0], [0, 0], infos={"a/b": np.array([1, 1])})
+    episodes = pickled(episodes)
+    episodes.reset([True, False])
+    record = episodes.collect([0, 0], [1, 1], infos={"a/b": np.array([5, 5])})
+    assert lists(record["info"]) == {"a/b": [5, 1]}
+
+
+@pytest.mark.parametrize(
+    ("infos", "error"),
+    [
+        (None, ValueError),
+        ({"cost": np.ones((2, 3))}, TypeError),
+        ({"cost": [1, 2, 3]}, TypeError),
+        ({"cost": {"fuel": np.ones(2)}}, TypeError),
+        ([{"cost": 1}, {"cost": "high"}], TypeError),
+        ([{"cost": 1}, {"cost": [1, 2]}], TypeError),
+    ],
+)
+def test_a_reduced_info_that_is_no_number_is_refused_and_changes_nothing(infos, error):
+    episodes = costs()
+    with pytest.raises(error, match="info_reducers"):
+        episodes.step([1, 1], [0, 0], infos=infos)
+    record = episodes.collect([1, 1], [1, 1], infos={})
+    assert (record["length"].tolist(), record["info"]["cost"].tolist()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("info_reducers", "error"),
+    [
+        (["cost"], TypeError),
+        ({"cost": "sum"}, TypeError),
+        ({"cost": rlm.Sum}, TypeError),
+        ({"cost": rlm.Last()}, TypeError),
+        ({"cost": rlm.Mean(axis=0)}, TypeError),
+        ({"cost": type("Scaled", (rlm.Sum,), {})()}, TypeError),
+        ({3: rlm.Sum()}, TypeError),
+        ({"cost": rlm.Sum(), "cost/fuel": rlm.Sum()}, ValueError),
+    ],
+)
+def test_bad_info_reducers(info_reducers, error):
+    with pytest.raises(error, match="info_reducers"):
+        rlm.Episodes(1, autoreset="same_step", info_reducers=info_reducers)

@@ -1,5 +1,6 @@
 """However a run is cut into calls of `step` and `collect`, it gives a plain model's episodes."""
 
+import collections
 import itertools
 import math
 
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from tests.support import NAN
+from tests.support import NAN, assert_same
 
 MODES = ("next_step", "same_step", "disabled")
 
@@ -196,3 +197,50 @@ def test_an_info_array_read_at_once_equals_one_read_by_element(shape, last_axes,
         return exactly({key: column.tolist() for key, column in record.get("info", {}).items()})
 
     assert read(values) == read(values.astype(object))
+
+
+REDUCERS = {rlm.Sum: np.sum, rlm.Mean: np.mean, rlm.Min: np.min, rlm.Max: np.max}
+
+
+def reduced_by_numpy(run, mode, name, reducer):
+    """For each episode, in order of ending, the result of the values that its steps gave."""
+    ongoing = collections.defaultdict(list)
+    resetting = set()
+    for step in run:
+        for env, _, terminated, truncated, info, _ in sorted(step, key=lambda row: row[0]):
+            if env in resetting:
+                resetting.remove(env)
+                continue
+            flat = rlm.flatten_tree(info.get("final_info", info))
+            if name in flat:
+                ongoing[env].append(float(flat[name]))
+            if terminated or truncated:
+                values = ongoing.pop(env, [])
+                yield REDUCERS[reducer](values) if values or reducer is rlm.Sum else NAN
+                if mode == "next_step":
+                    resetting.add(env)
+
+
+@given(
+    mode=st.sampled_from(MODES),
+    name=st.sampled_from(["lives", "deep/down/won", "never"]),
+    reducer=st.sampled_from(list(REDUCERS)),
+    rows=st.none() | st.integers(1, 3),
+    seed=st.integers(0, 2**32),
+)
+def test_any_cut_gives_the_reduced_infos_of_numpy(mode, name, reducer, rows, seed):
+    random = np.random.default_rng(seed)
+    run = list(random_run(random, mode, 3, rows, terms=False))
+    episodes = rlm.Episodes(3, autoreset=mode, info_reducers={name: reducer()})
+    got = []
+    start = 0
+    while start < len(run):
+        call = random.choice(["step", "collect", "rollout"])
+        stop = start + (random.integers(1, 9) if call == "rollout" else 1)
+        given = arguments(random, run[start:stop], call == "rollout", False, True, bool(rows))
+        if call == "step":
+            got += [rlm.flatten_tree(r["info"])[name] for r in episodes.step(**given).values()]
+        elif record := episodes.collect(**given):
+            got += rlm.flatten_tree(record["info"])[name].tolist()
+        start = stop
+    assert_same(got, list(reduced_by_numpy(run, mode, name, reducer)))
