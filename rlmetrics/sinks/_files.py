@@ -1,18 +1,318 @@
-"""File operations that a crash or a full disk cannot leave half done."""
+"""Logs in files: how they are read, appended to and rewound, so that no crash leaves half of it."""
 
+from __future__ import annotations
+
+import abc
+import codecs
 import contextlib
+import math
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, Literal, NamedTuple, SupportsInt
 
-from rlmetrics._base.checks import describe
+import numpy as np
+
+from rlmetrics._base.checks import describe, whole_number
+from rlmetrics._engine.lock import Lock
+from rlmetrics.sinks._rows import Row, to_utf8, written_row
+from rlmetrics.trees import Tree
+
+LONGEST_LINE = 64 * 2**20
+LINE_ENDS = (b"\r\n", b"\n", b"\r")
 
 # `Path` makes one slash of two. A single letter before the colon is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:[/\\]")
-_CHUNK = 2**18
+_CHUNK = 2**16
+
+# A stretch of a file is a row with its step, something else such as a header (None), or the end of
+# a row that a kill has cut short.
+Label = int | Literal["torn"] | None
+
+
+class UnsafeLogError(ValueError):
+    """A log cannot be continued until someone mends it. The row itself is fine."""
+
+
+class Position(NamedTuple):
+    """A point in a log: the count of rows before it, and a checksum of their steps."""
+
+    rows: int = 0
+    checksum: int = 0
+
+    def after(self, step: int) -> Position:
+        """Return the position after one more row."""
+        return Position(self.rows + 1, zlib.crc32(b"%x," % step, self.checksum))
+
+
+class SavedStep(int):
+    """A step to rewind to, with the position at which the log ended when it was saved.
+
+    It is an `int` so that it passes through a subclass's own `rewind(step)`.
+    """
+
+    position: Position
+
+
+class Contents(NamedTuple):
+    """What a log holds, up to some point."""
+
+    end: Position
+    greatest_step: int
+    torn: range | None = None  # The bytes of a torn last row.
+
+
+class FileSink(abc.ABC):
+    """A sink that appends each row to a file.
+
+    It reads its files before its first change, and again only if they are not as it left them. So
+    a call that is cut short at any point leaves nothing to repair: the next one looks again.
+    """
+
+    _top = 0  # How many bytes come before the rows, which cannot be read without them.
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: Path | None = None  # Where rows go now, if the path is a folder.
+        self._lock = Lock(type(self).__name__)
+        self._last_seen: dict[object, Contents] = {}  # At most one, under the file's status then.
+
+    @abc.abstractmethod
+    def _stretches(self) -> Iterator[tuple[Path, int, int, Label]]:
+        """Yield the file, start, stop and label of each, and learn how to continue the log."""
+
+    @abc.abstractmethod
+    def _write(self, row: Row, step: int) -> None:
+        """Add a plain row to the log, which has been read."""
+
+    def __call__(self, row: Tree, step: SupportsInt) -> None:
+        """Write one row. It has reached the operating system when the call returns.
+
+        Args:
+            row: Names and values, nested or flat. An object that is no number, array, list or
+                string is written as its text.
+            step: The step that the row belongs to. It may be an earlier one.
+
+        Raises:
+            OSError: If the write fails. It is undone, so the call can be made again.
+            ValueError: If the log cannot be continued as it is. The message names the cause.
+
+        >>> import pathlib, tempfile
+        >>> from rlmetrics import JSONL
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "log.jsonl")
+        ...     JSONL(path)({"eval": {"return": 9}}, 100)
+        ...     print(path.read_text(), end="")
+        {"step": 100, "eval/return": 9}
+        """
+        row = written_row(row)
+        step = whole_number("step", step)
+        with self._lock.not_nested():
+            before = self._mended()
+            inode_and_size = self._status()[:2]
+            try:
+                self._write(row, step)
+            except OSError:
+                # A write that was undone changed only the file's time, so a retry need not read it.
+                if self._status()[:2] == inode_and_size:
+                    self._last_seen = {self._status(): before}
+                raise
+            after = Contents(before.end.after(step), max(before.greatest_step, step))
+            self._last_seen = {self._status(): after}
+
+    def rewind(self, step: SupportsInt) -> None:
+        """Move the rows after `step` to a new `.dropped` file beside the log.
+
+        Args:
+            step: The greatest step that stays. -1 starts the log over.
+
+        Raises:
+            ValueError: If the log cannot be continued as it is. The message names the cause.
+
+        >>> import pathlib, tempfile
+        >>> from rlmetrics import CSV
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sink = CSV(pathlib.Path(folder, "log.csv"))
+        ...     sink({"loss": 0.5}, 100)
+        ...     sink({"loss": 0.25}, 200)
+        ...     sink.rewind(100)
+        ...     for path in sorted(pathlib.Path(folder).iterdir()):
+        ...         print(path.name, path.read_text().split())
+        log.csv ['step,loss', '100,0.5']
+        log.csv.dropped ['step,loss', '200,0.25']
+        """
+        position = step.position if isinstance(step, SavedStep) else None
+        with self._lock.not_nested():
+            self._rewind(whole_number("step", step), position)
+
+    def close(self) -> None:  # noqa: B027
+        """Do nothing: a file is open only while a row is written, so the sink stays usable.
+
+        >>> from rlmetrics import CSV
+        >>> CSV("log.csv").close()
+        """
+
+    def _rewind(self, step: int, position: Position | None) -> None:
+        """Go back to `position` if the log has it, and otherwise to `step`."""
+        kept, later = self._read(math.inf if position else step, position)
+        if position and kept.end != position:
+            kept, later = self._read(step)
+        for file, spans in later.items():
+            _set_aside(file, spans, self._top)
+        self._mended()  # A torn row gets a file of its own, so that the other one can be read.
+
+    def _contents(self) -> Contents:
+        """Return what the log holds now. A `Logger` asks too, to know whether a row has arrived."""
+        with self._lock:
+            status = self._status()
+            if status not in self._last_seen:
+                self._last_seen = {status: self._read(math.inf)[0]}
+            return self._last_seen[status]
+
+    def _mended(self) -> Contents:
+        """As `_contents`, once a torn last row is out of the way."""
+        contents = self._contents()
+        if contents.torn is None:
+            return contents
+        dropped = _set_aside(self._path, [contents.torn], self._top)
+        warnings.warn(
+            f"The last row of {self._path} is not whole, as if a run was killed while writing it, "
+            f"or a quote was left open. It has been moved to {dropped.name}.",
+            stacklevel=3,
+        )
+        return self._contents()
+
+    def _read(
+        self, last_step: float, position: Position | None = None
+    ) -> tuple[Contents, dict[Path, list[range]]]:
+        """Return what the log holds up to a step or a position, and the bytes of its other rows."""
+        self._last_seen = {}  # Reading resets what a format knows, and may be interrupted.
+        end = Position()
+        greatest_step = -1
+        torn = None
+        later: dict[Path, list[range]] = {}
+        for file, start, stop, step in self._stretches():
+            if step is None:
+                continue
+            if step == "torn":
+                torn = range(start, stop)
+            elif step > last_step or end == position:
+                spans = later.setdefault(file, [])
+                if spans and spans[-1].stop == start:  # Joined, so that a long log needs few.
+                    start = spans.pop().start
+                spans.append(range(start, stop))
+            else:
+                end = end.after(step)
+                greatest_step = max(greatest_step, step)
+        return Contents(end, greatest_step, torn), later
+
+    def _status(self) -> tuple[int, ...]:
+        """Return enough of `os.stat` to notice a change. A pipe has no past that could change."""
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(self._file or self._path)
+            if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+                return status.st_ino, status.st_size, status.st_mtime_ns
+        return ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Name no private class. The path is text, since `Path` moves between Pythons."""
+        rebuilt = dict.fromkeys(["_file", "_lock", "_last_seen"])
+        return vars(self) | rebuilt | {"_path": str(self._path)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        FileSink.__init__(self, Path(state["_path"]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self._path)!r})"
+
+
+class TextSink(FileSink):
+    """A log in one file of UTF-8 lines, which is continued with the line ends that it has."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(as_path("path", path))
+
+    @abc.abstractmethod
+    def _parse(self) -> Iterator[tuple[bytes, Label]]:
+        """Cut the whole file into stretches."""
+
+    def _stretches(self) -> Iterator[tuple[Path, int, int, Label]]:
+        ends = set()
+        last_end = b"\n"
+        start = 0
+        for data, label in self._parse():
+            if data != codecs.BOM_UTF8:  # Alone, it is no line.
+                last_end = line_end_of(data)
+                ends.add(last_end)
+            yield self._path, start, start + len(data), label
+            start += len(data)
+        self._line_end = next((end for end in LINE_ENDS if end in ends), b"\n")
+        # What the last line lacks of it.
+        self._missing_end = b"" if b"\n" in last_end else self._line_end.removeprefix(last_end)
+
+    def _lines(self) -> Iterator[tuple[int, bytes, str]]:
+        """Yield each line's number, bytes and text. A missing file or a pipe has none."""
+        if not self._path.is_file():
+            return
+        # Latin-1 maps bytes one to one, and lets the io module find all three kinds of line end.
+        with open(self._path, encoding="latin-1", newline="") as file:
+            lines = iter(lambda: file.readline(LONGEST_LINE + 1).encode("latin-1"), b"")
+            for number, data in enumerate(lines, 1):
+                self._check_stored_size(number, len(data))
+                errors = "strict" if data.endswith(LINE_ENDS) else "replace"  # It may be torn.
+                try:
+                    text = data.decode("utf-8-sig" if number == 1 else "utf-8", errors)
+                except UnicodeDecodeError:
+                    raise self._refusal(f"line {number} is not UTF-8", "Save it as UTF-8") from None
+                yield number, data, text
+
+    def _check_stored_size(self, number: int, size: int) -> None:
+        if size > LONGEST_LINE:
+            raise self._refusal(f"the row on line {number} is longer than 64 MiB")
+
+    def _refusal(self, cause: str, advice: str = "Mend or remove that line") -> UnsafeLogError:
+        return UnsafeLogError(
+            f"Cannot continue {self._path}: {cause}. The file is unchanged. "
+            f"{advice}, or log to another path."
+        )
+
+    def _check_size(self, size: int) -> None:
+        if size > LONGEST_LINE:
+            raise ValueError(
+                f"A line of {self._path} may have at most 64 MiB, and this row needs more. Log a "
+                "summary such as Stats or Quantiles, or save the large value in a file of its own."
+            )
+
+    def _check_values(self, row: Row) -> None:
+        """Refuse a row that is far too long, before its text takes much memory."""
+        size = 0
+        for value in row.values():
+            if isinstance(value, str):
+                size += len(value)
+            elif isinstance(value, np.ndarray) and value.size > _CHUNK:
+                for start in range(0, value.size, _CHUNK):
+                    size += len(str(value.flat[start : start + _CHUNK].tolist()))
+                    self._check_size(size)
+        self._check_size(size)
+
+    def _encode(self, text: str) -> bytes:
+        line = to_utf8(text) + self._line_end
+        self._check_size(len(line))
+        return line
+
+    def _append(self, lines: bytes) -> None:
+        append(self._path, self._missing_end + lines)
+        self._missing_end = b""
+
+
+def line_end_of(data: bytes) -> bytes:
+    """Return the line end that `data` has, if any."""
+    return data[len(data.rstrip(b"\r\n")) :]
 
 
 def as_path(name: str, value: object) -> Path:
@@ -29,13 +329,13 @@ def as_path(name: str, value: object) -> Path:
 
 def append(path: Path, data: bytes) -> None:
     """Hand all of `data` to the operating system, or leave the file as long as it was."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "ab", buffering=0) as file:
         size_before = os.fstat(file.fileno()).st_size
-        rest = memoryview(data)
         try:
-            while rest:
-                written = file.write(rest)
-                rest = rest[written:]
+            while data:
+                data = data[file.write(data) :]
         except BaseException:
             with contextlib.suppress(OSError):
                 file.truncate(size_before)
@@ -43,85 +343,78 @@ def append(path: Path, data: bytes) -> None:
 
 
 def sync(path: Path) -> None:
-    """Put a file, or a folder with all that is in it, on the disk."""
-    if path.is_dir():
-        for inner in path.iterdir():
-            if not inner.is_symlink():
-                sync(inner)
-        _sync_names(path)
-    elif path.is_file():
-        # Windows syncs only a file that is open for writing.
-        _fsync(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-
-
-def _sync_names(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Not every system can sync a folder.
-        _fsync(folder, os.O_RDONLY)
-
-
-def _fsync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    """Put a file, or the names in a folder, on the disk."""
+    # Not every system can sync a folder, and Windows syncs only a file that is open for writing.
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def move(source: Path, target: Path) -> None:
     """Rename `source` over `target`, such that a power cut leaves one or the other."""
     os.replace(source, target)
-    _sync_names(target.parent)
+    sync(target.parent)
 
 
-def rewrite(path: Path, chunks: Iterable[bytes]) -> None:
-    """Replace a file's contents at one stroke, keeping its permissions and any link to it."""
+def free_dropped_path(path: Path) -> Path:
+    """Return the first of `<path>.dropped`, `<path>.dropped.1` and so on that is not taken."""
+    dropped = path.with_name(f"{path.name}.dropped")
+    number = 0
+    while os.path.lexists(dropped):
+        number += 1
+        dropped = path.with_name(f"{path.name}.dropped.{number}")
+    return dropped
+
+
+def fresh_temporary(log: Path) -> Path:
+    """Return the hidden path for a log's next version, and clear what a kill left there."""
+    temporary = log.with_name(f".{_unlisted(log).name}.tmp")
+    temporary.unlink(missing_ok=True)
+    return temporary
+
+
+def write_whole(path: Path, chunks: Iterable[bytes], log: Path) -> None:
+    """Write a file at one stroke, with the owner and permissions of `log`. A link to it stays."""
     path = path.resolve()
-    temporary = path.with_name(f".{_unlisted_name(path)}.tmp")
+    model = log.stat()
+    temporary = fresh_temporary(path.with_name(log.name))
     try:
-        temporary.unlink(missing_ok=True)
-        with _open_like(path, temporary) as file:
+        temporary.touch(0o600, exist_ok=False)
+        with open(temporary, "wb") as file:
             file.writelines(chunks)
         sync(temporary)
+        # Each as far as this process, this platform and this file system allow.
+        for owner in (-1, model.st_uid):
+            with contextlib.suppress(OSError, AttributeError):
+                os.chown(temporary, owner, model.st_gid)
+        with contextlib.suppress(OSError):
+            os.chmod(temporary, stat.S_IMODE(model.st_mode))
         move(temporary, path)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
 
 
-def set_aside(path: Path, spans: Sequence[range], end: bytes = b"") -> None:
-    """Cut spans of bytes out of a log, once they and `end` are safe in its `.dropped` file."""
-    dropped = dropped_path(path)
-    log_size = path.stat().st_size
-    dropped_size = dropped.stat().st_size if dropped.exists() else 0
+def _set_aside(log: Path, spans: list[range], top: int) -> Path:
+    """Cut spans of bytes out of a log, once they are safe below its `top` in a new file."""
+    size = log.stat().st_size
+    starts = [0, *(span.stop for span in spans)]
+    stops = [*(span.start for span in spans), size]
+    dropped = free_dropped_path(_unlisted(log))
+    write_whole(dropped, _read_spans(log, [range(top), *spans]), log)
     try:
-        # The log may be read-only, but later rewinds must be able to append here.
-        with _open_like(path, dropped, extra_mode=stat.S_IWUSR) as file:
-            file.writelines(_read(path, spans))
-            file.write(end)
-        sync(dropped)
-        rewrite(path, _read(path, _gaps(spans, log_size)))
+        write_whole(log, _read_spans(log, map(range, starts, stops)), log)
     except BaseException:
-        with contextlib.suppress(OSError):
-            if path.stat().st_size == log_size:  # A retry will move those bytes again.
-                os.truncate(dropped, dropped_size)
+        if log.stat().st_size == size:  # A retry will move those bytes again.
+            dropped.unlink()
         raise
+    return dropped
 
 
-def dropped_path(path: Path) -> Path:
-    """Return the file that takes what is cut out of the log at `path`."""
-    return path.with_name(f"{_unlisted_name(path)}.dropped")
-
-
-def _gaps(spans: Sequence[range], size: int) -> Iterator[range]:
-    """Yield what lies before, between and after the spans, which are in order."""
-    start = 0
-    for span in spans:
-        yield range(start, span.start)
-        start = span.stop
-    yield range(start, size)
-
-
-def _read(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
+def _read_spans(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
     with open(path, "rb") as file:
         for span in spans:
             file.seek(span.start)
@@ -129,19 +422,6 @@ def _read(path: Path, spans: Iterable[range]) -> Iterator[bytes]:
                 yield file.read(min(_CHUNK, span.stop - start))
 
 
-def _open_like(model: Path, path: Path, extra_mode: int = 0) -> BinaryIO:
-    """Open `path` to append, with the permissions of `model` from its first moment on."""
-    mode = stat.S_IMODE(model.stat().st_mode) | extra_mode
-
-    def opener(name: str, flags: int) -> int:
-        descriptor = os.open(name, flags, mode)
-        with contextlib.suppress(OSError):  # Mounted object stores refuse it.
-            os.chmod(name, mode)
-        return descriptor
-
-    return open(path, "ab", opener=opener)
-
-
-def _unlisted_name(path: Path) -> str:
+def _unlisted(path: Path) -> Path:
     """TensorBoard reads every file that has "tfevents" in its name, so side files must not."""
-    return path.name.replace("tfevents.", "")
+    return path.with_name(path.name.replace("tfevents.", ""))

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+import json
+import math
 import os
-import warnings
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from rlmetrics._base.arrays import Array, check_list_depth, snapshot
-from rlmetrics._base.checks import describe
 from rlmetrics.trees import Tree, by_name, leaves
 
-T = TypeVar("T")
-
 Row = dict[str, Any]
-Cell = float | str | Array | None  # What every built-in sink accepts.
+Cell = float | str | Array | None  # A value as a table or a chart takes it.
 
 _SIMPLE = frozenset({float, int, bool, str, type(None)})
 
@@ -50,7 +47,7 @@ class Sink(Protocol):
 
 def plain_row(tree: Tree) -> Row:
     """Copy a tree as a flat row, whose numbers are Python's own or in numpy arrays."""
-    row = {name: plain_value(name, leaf) for name, leaf in by_name(leaves(tree)).items()}
+    row = {name: _plain_value(name, leaf) for name, leaf in by_name(leaves(tree)).items()}
     if "step" in row and "metrics/step" in row:
         raise ValueError(
             "A metric called 'step' is written as 'metrics/step', which this row also has. "
@@ -59,11 +56,19 @@ def plain_row(tree: Tree) -> Row:
     return row
 
 
-def plain_value(name: str, leaf: object) -> object:
+def written_row(tree: Tree) -> Row:
+    """Return a plain row under the names that a built-in sink writes."""
+    row = plain_row(tree)
+    if "step" not in row:
+        return row
+    return {"metrics/step" if name == "step" else name: value for name, value in row.items()}
+
+
+def _plain_value(name: str, leaf: object) -> object:
     """Copy numbers as Python's own or as a numpy array, and let anything else through."""
     if type(leaf) in _SIMPLE:
         return leaf
-    if _is_list_with_none(name, leaf):  # An array would have NaN in its place.
+    if _holds_none(name, leaf):  # An array would have NaN in its place.
         return _copy_value(leaf)
     try:
         return snapshot(repr(name), leaf)
@@ -73,21 +78,19 @@ def plain_value(name: str, leaf: object) -> object:
     return _copy_value(leaf)
 
 
-def _is_list_with_none(name: str, value: object, depth: int = 0) -> bool:
+def _holds_none(name: str, value: object, depth: int = 0) -> bool:
     if not isinstance(value, list | tuple):
-        return False
+        return value is None
     check_list_depth(repr(name), depth)
-    # Every inner list is visited, even after a None, so that a cycle is always refused.
-    inner_lists = (item for item in value if isinstance(item, list | tuple))
-    found_inside = [_is_list_with_none(name, item, depth + 1) for item in inner_lists]
-    return any(found_inside) or any(item is None for item in value)
+    # Every item is visited, even after a None, so that a cycle is always refused.
+    found = [_holds_none(name, item, depth + 1) for item in value]
+    return any(found)
 
 
 def _is_numeric(leaf: object) -> bool:
     """Tell numbers that could not be read from an object that was never meant as numbers."""
     is_tensor = hasattr(leaf, "is_complex")
-    dtype = getattr(leaf, "dtype", None)
-    kind = getattr(dtype, "kind", None)
+    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
     return is_tensor or isinstance(leaf, complex) or kind in ("b", "i", "u", "f", "c")
 
 
@@ -97,66 +100,56 @@ def copy_row(row: Row) -> Row:
 
 
 def _copy_value(value: Any) -> object:
-    if type(value) in _SIMPLE:
-        return value
     if type(value) is list:
         return [_copy_value(item) for item in value]
-    if is_array(value):
+    if isinstance(value, np.ndarray):
         return value.copy()
     return value
 
 
-def is_array(value: object) -> bool:
-    """Tell an array of numbers from all else."""
+def is_cell(value: object) -> bool:
+    """Tell a number, text, None or an array of numbers from all else."""
     if not isinstance(value, np.ndarray):
-        return False
+        return type(value) in _SIMPLE
     if value.dtype.kind == "O":  # This is how integers too large for int64 are kept.
         return all(type(item) is int for item in value.flat)
     return value.dtype.kind in "biuf"
 
 
 def as_cell(value: Any) -> Cell:
-    """Return a number, text, None or an array of numbers. Anything else is a `TypeError`."""
-    if type(value) in _SIMPLE or is_array(value):
-        cell: Cell = value
-        return cell
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    raise TypeError(describe(value))
+    """Return a plain value as a cell. Any other list becomes JSON, and an object its text."""
+    cell: Cell = value if is_cell(value) else as_json(value)
+    if isinstance(cell, list):
+        return json.dumps(cell, ensure_ascii=False)
+    return cell
 
 
 def as_table_cell(value: object) -> Cell:
     """As `as_cell`, but an array of one element becomes that number."""
     cell = as_cell(value)
     if isinstance(cell, np.ndarray) and cell.size == 1:
-        number: float = cell.item()
-        return number
+        return as_cell(cell.item())
     return cell
 
 
-def convert_row(tree: Tree, convert: Callable[[object], T]) -> tuple[dict[str, T], Row]:
-    """Return the converted values, with `step` renamed, and those that gave a `TypeError`."""
-    converted = {}
-    left_out = {}
-    for name, value in plain_row(tree).items():
-        written_name = "metrics/step" if name == "step" else name
-        try:
-            converted[written_name] = convert(value)
-        except TypeError:
-            left_out[name] = value
-    return converted, left_out
-
-
-def warn_left_out(sink: object, left_out: Row, warned: set[str]) -> None:
-    """Warn of each name that is not in `warned` yet, and add it."""
-    for name, value in left_out.items():
-        if name not in warned:
-            warned.add(name)
-            warnings.warn(
-                f"{sink!r} cannot hold {describe(value)}, and leaves out {name!r}. Give it as "
-                "numbers or text, or to a sink that can.",
-                stacklevel=3,
-            )
+def as_json(value: object, depth: int = 0) -> Any:
+    """Return a value in the types of strict JSON. An object that has none becomes its text."""
+    check_list_depth("A value", depth)
+    if not isinstance(value, list | tuple | np.ndarray):
+        value = _plain_value("a list", value)
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "biuf" and np.isfinite(value).all():
+            return value.tolist()
+        return as_json(value.tolist(), depth)
+    if isinstance(value, list | tuple):
+        return [as_json(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else json.dumps(value)
+    if type(value) in _SIMPLE:
+        return value
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
 
 def to_utf8(text: str) -> bytes:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
 import re
 import time
@@ -9,26 +11,32 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlmetrics._base.checks import import_optional
-from rlmetrics.sinks import _files as files
-from rlmetrics.sinks._event_values import summary_value
-from rlmetrics.sinks._events import frame, read_frames
-from rlmetrics.sinks._file_sink import Contents, FileSink
-from rlmetrics.sinks._rows import Row, to_utf8
-from rlmetrics.sinks._segments import Cut, Position, Segment
+import numpy as np
 
-_ANY_EVENT_FILE = "*tfevents*"
-_OWN_FILE = re.compile(
-    r"events\.out\.tfevents\.(?P<seconds>[0-9]{10})\.(?P<nanoseconds>[0-9]{9})\.[0-9]+\.rlmetrics"
+from rlmetrics._base.arrays import Array, as_float, as_floats
+from rlmetrics._base.checks import import_optional
+from rlmetrics.sinks._files import FileSink, Label, Position, append, as_path
+from rlmetrics.sinks._rows import Cell, Row, as_cell, to_utf8
+
+Fields = dict[str, object]  # The keyword arguments of a protobuf message.
+
+_OWN_FILE = re.compile(r"events\.out\.tfevents\.[0-9]{10}\.[0-9]{9}\.[0-9]+\.rlmetrics")
+_KINDS = {"simple_value": "scalar", "histo": "histogram", "tensor": "text"}
+_BINS = 30
+_MARKDOWN = re.compile(
+    r"[\\`*\[<>&#~\t\r\n]"  # Markup, or spacing that HTML would lose.
+    r"|  "
+    r"|(?<![^\W_])_|_(?![^\W_])"  # An underscore that is not inside a word.
+    r"|^(?:\s|[+-]\s|--|[0-9]+\.\s)"  # An indent, a list or a rule.
 )
 
 
 class TensorBoard(FileSink):
     """A sink that writes numbers as scalars, arrays as histograms and strings as text.
 
-    Scalars are float32, and a histogram has the finite values of its array. It writes in the
-    calling thread. TensorBoard's own writer has a thread of its own, from which a full disk would
-    surface too late to keep the row.
+    Scalars are float32, and a histogram has the finite values of its array. TensorBoard shows only
+    one kind of value under a tag, so a name that changes its kind gets another, as `q (histogram)`.
+    It writes in the calling thread, so that a full disk surfaces in time to keep the row.
 
     Args:
         folder: A local folder for the event files of one run, which is made at the first row.
@@ -49,106 +57,148 @@ class TensorBoard(FileSink):
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        super().__init__(files.as_path("folder", folder))
-        _event_class()  # A missing extra should fail here, and not at the first row.
-
-    def _forget_files(self) -> None:
-        super()._forget_files()
-        self._file: Path | None = None  # The one that this sink is appending to.
+        super().__init__(as_path("folder", folder))
+        _module("compat.proto.event_pb2")  # A missing extra should fail here, not at the first row.
         self._rewound_to: int | None = None  # A rewind that the next file must announce.
 
-    def _files(self) -> list[Path]:
+    def _own_files(self) -> list[Path]:
         return sorted(file for file in self._path.glob("*") if _OWN_FILE.fullmatch(file.name))
 
-    def _watched_path(self) -> Path:
-        return self._file or self._path
-
-    def _segments(self, file: Path) -> Iterator[Segment]:
-        parse = _event_class().FromString
-        decode_error = import_optional("google.protobuf.message", extra="tensorboard").DecodeError
-        for size, data, warning in read_frames(file):
-            if data is None:
-                yield Segment(size, is_damaged=True, warning=warning)
-                continue
-            try:
-                event = parse(data)
-            except decode_error:
-                yield Segment(size, is_damaged=True, warning="a record is not an event")
-                continue
-            # A row with no values has no summary.
-            if event.WhichOneof("what") in ("summary", None):
-                yield Segment(size, event.step)
-            else:
-                yield Segment(size)
+    def _stretches(self) -> Iterator[tuple[Path, int, int, Label]]:
+        self._kinds: dict[str, str] = {}  # That of each tag's first value.
+        for file in self._own_files():
+            for start, stop, event in _read_events(file):
+                for value in event.summary.value:
+                    self._kinds.setdefault(value.tag, value.WhichOneof("value"))
+                if event.WhichOneof("what") in ("summary", None):  # A row may have no values.
+                    yield file, start, stop, event.step
 
     def _write(self, row: Row, step: int) -> None:
-        event = _event_class()(wall_time=time.time(), step=step)
+        values = []
         for name, value in row.items():
-            fields = summary_value(value)
-            if fields is not None:
-                event.summary.value.add(tag=to_utf8(name).decode(), **fields)
-        if self._file is None or not self._file.exists():
-            self._file = self._start_file()
-            self._rewound_to = None
-        files.append(self._file, frame(event.SerializeToString()))
+            if fields := _summary_value(as_cell(value)):
+                values.append({"tag": self._tag(name, kind=next(iter(fields))), **fields})
+        data = _framed(step=step, summary={"value": values})
+        self._file = self._file or self._next_file()
+        if not self._file.exists() or self._file.stat().st_size == 0:
+            data = self._opening() + data
+        append(self._file, data)
+        self._rewound_to = None
 
-    def _start_file(self) -> Path:
-        self._path.mkdir(parents=True, exist_ok=True)
-        data = b"".join(frame(event.SerializeToString()) for event in self._opening_events())
-        file = self._path / self._next_file_name()
-        try:
-            files.append(file, data)
-        except OSError:
-            file.unlink(missing_ok=True)
-            raise
-        return file
+    def _tag(self, name: str, kind: str) -> str:
+        tag = to_utf8(name).decode()
+        while self._kinds.setdefault(tag, kind) != kind:
+            tag += f" ({_KINDS[kind]})"
+        return tag
 
-    def _opening_events(self) -> list[Any]:
+    def _opening(self) -> bytes:
         """Return the version of the format, and a restart marker if one is due.
 
         The marker makes a running TensorBoard forget the points from its step on. One of its
         readers ignores the first marker of a run, so a new folder gets one that purges nothing.
         """
-        new_event = _event_class()
-        events = [new_event(wall_time=time.time(), file_version="brain.Event:2")]
+        version = _framed(file_version="brain.Event:2")
         if self._rewound_to is not None:
-            events.append(new_event(step=self._rewound_to + 1, session_log={"status": "START"}))
-        elif not any(self._path.glob(_ANY_EVENT_FILE)):
-            events.append(new_event(step=0, session_log={"status": "START"}))
-        return events
+            step = self._rewound_to + 1
+        elif any(file.is_file() and file.stat().st_size for file in self._path.glob("*tfevents*")):
+            return version
+        else:
+            step = 0
+        return version + _framed(step=step, session_log={"status": "START"})
 
-    def _next_file_name(self) -> str:
+    def _next_file(self) -> Path:
         """TensorBoard reads files in the order of their names, whatever two hosts' clocks say."""
         stamp = time.time_ns()
-        for file in self._path.glob("*"):
-            if match := _OWN_FILE.fullmatch(file.name):
-                taken = int(match["seconds"]) * 10**9 + int(match["nanoseconds"])
-                stamp = max(stamp, taken + 1)
+        for file in self._own_files():
+            stamp = max(stamp, int("".join(file.name.split(".")[3:5])) + 1)
         seconds, nanoseconds = divmod(stamp, 10**9)
-        return f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}.{os.getpid()}.rlmetrics"
+        name = f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}.{os.getpid()}.rlmetrics"
+        return self._path / name
 
-    def _last_step_shown(self, contents: Contents) -> int | None:
-        """If another writer made the newest file, its last step is the one that counts."""
-        last_step = contents.last_step
-        newest = max(self._path.glob(_ANY_EVENT_FILE), default=None)
-        if newest is not None and not _OWN_FILE.fullmatch(newest.name):
-            for segment in self._segments(newest):
-                if segment.step is not None:
-                    last_step = segment.step
-        return last_step
-
-    def _rewind(self, last_step: float, saved: Position | None) -> Cut:
-        cut = super()._rewind(last_step, saved)
+    def _rewind(self, step: int, position: Position | None) -> None:
+        self._file = None  # A running TensorBoard follows a new file, but not a rewritten one.
+        super()._rewind(step, position)
         if self._rewound_to is not None:  # One marker will serve an earlier rewind too.
-            last_step = min(last_step, self._rewound_to)
+            step = min(step, self._rewound_to)
         # The marker must spare every row that stays.
-        self._rewound_to = int(max(last_step, cut.greatest_kept_step))
-        self._file = None
-        return cut
+        self._rewound_to = max(step, self._contents().greatest_step)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_file": None}
+        return super().__getstate__() | {"_rewound_to": None}
 
 
-def _event_class() -> Any:
-    return import_optional("tensorboard.compat.proto.event_pb2", extra="tensorboard").Event
+def _module(name: str) -> Any:
+    return import_optional(f"tensorboard.{name}", extra="tensorboard")
+
+
+def _read_events(path: Path) -> Iterator[tuple[int, int, Any]]:
+    """Yield each event after its start and stop, up to the first that is torn or damaged."""
+    parse = _module("compat.proto.event_pb2").Event.FromString
+    stub = _module("compat.tensorflow_stub")
+    # This is what `RawEventFileLoader` reads with. That would import TensorFlow if there is one,
+    # hold 16 MB at a time, and not tell where each event ends.
+    reader = stub.pywrap_tensorflow.PyRecordReader_New(str(path))
+    ends = contextlib.suppress(stub.errors.OutOfRangeError, stub.errors.DataLossError)
+    with open(path, "rb") as file, ends:
+        reader.file_handle = file
+        while True:
+            start = file.tell()
+            reader.GetNext()
+            yield start, file.tell(), parse(reader.record())
+
+
+def _framed(**fields: object) -> bytes:
+    """Return an event as it is written to a file."""
+    event = _module("compat.proto.event_pb2").Event(wall_time=time.time(), **fields)
+    buffer = io.BytesIO()
+    _module("summary.writer.record_writer").RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()
+
+
+def _summary_value(value: Cell) -> Fields | None:
+    """Return the fields of a `Summary.Value`, less its tag, or None if there is nothing to show."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return {
+            "tensor": {"dtype": "DT_STRING", "string_val": [to_utf8(_as_literal(value))]},
+            "metadata": {"plugin_data": {"plugin_name": "text"}},
+        }
+    if isinstance(value, np.ndarray):
+        values = as_floats(value)
+        finite = values[np.isfinite(values)]
+        if finite.size == 0:
+            return None
+        return {"histo": _histogram(finite)}
+    return {"simple_value": as_float(value)}
+
+
+def _as_literal(text: str) -> str:
+    """TensorBoard renders text as Markdown, which leaves a block of code as it is."""
+    if not _MARKDOWN.search(text):
+        return text
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}\n{text}\n{fence}"
+
+
+def _histogram(values: Array) -> Fields:
+    low = float(values.min())
+    high = float(values.max())
+    with np.errstate(all="ignore"):
+        # Not np.histogram, which fails on a range that is too narrow or too wide to divide.
+        fractions = np.linspace(0, 1, _BINS + 1)[1:]
+        limits = low * (1 - fractions) + high * fractions
+        limits = np.unique(limits.clip(low, high))  # Rounding may pass an end, or repeat a limit.
+        total = float(values.sum())
+        total_of_squares = float(np.square(values).sum())
+    counts = np.bincount(limits.searchsorted(values), minlength=len(limits))
+    return {
+        "min": low,
+        "max": high,
+        "num": len(values),
+        "sum": total,
+        "sum_squares": total_of_squares,
+        "bucket_limit": limits.tolist(),
+        "bucket": counts.tolist(),
+    }

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import sys
-import warnings
 
 _WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -19,7 +18,8 @@ def peak_memory() -> dict[str, int]:
     if cuda is not None and cuda.is_initialized():
         # This reads the allocator's counters, and makes no context on a device that is not in use.
         devices = range(cuda.device_count())
-        peaks["memory/gpu_peak_bytes"] = sum(map(cuda.max_memory_allocated, devices))
+        with contextlib.suppress(Exception):  # Another allocator, such as RMM's, keeps none.
+            peaks["memory/gpu_peak_bytes"] = sum(map(cuda.max_memory_allocated, devices))
     return peaks
 
 
@@ -44,17 +44,6 @@ def refuse_under_launcher(owner: str) -> None:
             f"This process is one of several ({evidence}), but its {owner} has no communicator, so "
             "each rank would act as if it were the only one. Pass the ranks' communicator as comm, "
             "or comm=LocalComm() if this process is meant to work alone."
-        )
-
-
-def warn_if_one_of_several(owner: str) -> None:
-    """Warn, from a constructor, that `owner` has no communicator although it seems to need one."""
-    evidence = _evidence_from_environment() or _evidence_from_torch() or _evidence_from_jax()
-    if evidence is not None:
-        warnings.warn(
-            f"This process is one of several ({evidence}), but its {owner} has comm=None, so every "
-            "rank will write. Pass a communicator, or LocalComm() if you mean that.",
-            stacklevel=3,
         )
 
 

@@ -3,36 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import re
 import shutil
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsInt
+from typing import Any, SupportsInt
 
 from rlmetrics._base.checks import check_callable, describe, whole_number
 from rlmetrics._engine import states
 from rlmetrics._engine.lock import Lock
 from rlmetrics.comm.protocol import Communicator, check_travels, resolve
-from rlmetrics.sinks import _files as files
-from rlmetrics.training._process import warn_if_one_of_several
-
-_DIGITS = 12
-
-
-class _Checkpoint(NamedTuple):
-    step: int
-    path: Path
+from rlmetrics.sinks._files import as_path, free_dropped_path, move, sync
+from rlmetrics.training._process import refuse_under_launcher
 
 
 class Checkpoints:
     """Names, saves and rotates checkpoints, so that a crash never damages the last good one.
 
     A checkpoint is a file or a folder, `<name>-<step in 12 digits><suffix>`. Only rank 0 writes.
-    No call communicates, and the only state is the folder.
+    No call communicates.
 
     Args:
         folder: A local folder, which all ranks must be able to see. The first `save` makes it.
@@ -42,8 +33,8 @@ class Checkpoints:
         keep: How many checkpoints to keep. None keeps all, and 0 saves nothing.
         name: The start of each checkpoint's name.
         suffix: The end of each name. Give the extension if `write` would add one, such as ".npz".
-        comm: The ranks of the run. None means this process alone, and warns under a launcher of
-            several processes, where each would write.
+        comm: The ranks of the run. None means this process alone, and is refused under a launcher
+            of several processes, where each would write.
 
     >>> import os, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -66,36 +57,39 @@ class Checkpoints:
         check_callable("write", write)
         _check_part_of_name("name", name)
         _check_part_of_name("suffix", suffix)
-        self._folder = files.as_path("folder", folder)
+        self._folder = as_path("folder", folder)
         self._write = write
         self._keep = None if keep is None else whole_number("keep", keep, minimum=0)
         self._name = name
         self._suffix = suffix
         self._comm = resolve(comm)
-        self._lock = Lock("Checkpoints")
-        self._warned = False  # About a checkpoint of a later step.
         if comm is None:
-            warn_if_one_of_several("Checkpoints")
+            refuse_under_launcher("Checkpoints")
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """Make what a copy does not share."""
+        # It guards the renames, and not `write`, which may wait for a Logger or a Metrics.
+        self._lock = Lock("Checkpoints")
+        self._mark = os.urandom(4).hex()  # It tells our scratch folders from a killed run's.
+        self._written: set[tuple[int, int]] = set()
 
     def save(self, step: SupportsInt) -> Path | None:
         """On rank 0, write a checkpoint, put it on the disk, and only then give it its name.
 
-        Then remove the checkpoints of earlier steps beyond the newest `keep`. One that cannot be
+        Then set aside the checkpoints of later steps, as `rewind` does, so that `latest` returns
+        this one. Last, remove those of earlier steps beyond the newest `keep`. One that cannot be
         removed, as on Windows while it is open, is left for a later `save`.
 
-        A checkpoint of a later step is never touched, so a restart from step 0 leaves the trained
-        model in place. That warns once, because `latest` would resume the other run.
-
         Args:
-            step: A whole number from 0. A checkpoint of the same step is replaced.
+            step: A whole number from 0. A checkpoint of the same step is replaced if this object
+                wrote it, and is otherwise set aside.
 
         Returns:
             The checkpoint's path, or None on other ranks and with `keep=0`.
 
         Raises:
             ValueError: If `write` made anything other than the path that it was given.
-            RuntimeError: If the call comes from inside `write`, or if it comes from a sink or a
-                signal handler and another thread's `save` keeps it waiting for 2 seconds.
 
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -107,45 +101,52 @@ class Checkpoints:
         step = whole_number("step", step, minimum=0)
         if self._comm.rank != 0 or self._keep == 0:
             return None
-        path = self._folder / f"{self._name}-{step:0{_DIGITS}d}{self._suffix}"
-        later = self._lock.run(lambda: self._save(step, path))
-        if later and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"Step {step} was saved, but latest() will return {later[-1]}, of a later step. "
-                f"If that run is abandoned, call Checkpoints.rewind({step}).",
-                stacklevel=2,
-            )
+        path = self._folder / f"{self._name}-{step:012d}{self._suffix}"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with self._lock.not_nested(), _skipped_if_open():
+            self._tidy()
+        # What another thread saves from here on belongs to this run, whatever its step.
+        before = self._find(self._folder)
+        with self._scratch() as scratch:
+            written = Path(scratch, path.name)
+            self._write(written)
+            _check_and_sync(written)
+            with self._lock:
+                self._put_in_place(written, path)
+                self._set_aside_after(step, before)
+                self._prune(step)
         return path
 
-    def _save(self, step: int, path: Path) -> list[Path]:
-        """Return the checkpoints of later steps, in order."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with _skipped_if_open():
-            self._tidy()
-        with self._scratch() as scratch:
-            written = scratch / path.name
-            self._write(written)
-            _check_written(written)
-            files.sync(written)
-            self._put_in_place(written, path)
-        found = self._find(self._folder)
-        self._prune([each.path for each in found if each.step <= step])
-        return [each.path for each in found if each.step > step]
-
     def _put_in_place(self, written: Path, path: Path) -> None:
-        if path.exists() and (path.is_dir() or written.is_dir()):
-            self._replaced_folder.mkdir(exist_ok=True)
-            files.move(path, self._replaced_folder / path.name)
-        files.move(written, path)
+        """A folder cannot be renamed over another, nor may another run's file be lost.
+
+        So the older one waits in a hidden folder for a moment, where `latest` still finds it.
+        """
+        is_own = path.exists() and _identity(path) in self._written
+        replaced = self._hidden("replaced") / path.name
+        if path.exists() and not (is_own and path.is_file() and written.is_file()):
+            replaced.parent.mkdir(exist_ok=True)
+            move(path, replaced)
+        move(written, path)
+        self._written.add(_identity(path))
         with _skipped_if_open():
+            if is_own:
+                self._remove(replaced)
             self._clear_replaced()
 
-    def _prune(self, oldest_first: list[Path]) -> None:
+    def _set_aside_after(self, step: int, checkpoints: dict[Path, int]) -> None:
+        """The greatest step goes last, so that a kill leaves no middle one as the latest."""
+        for path, other_step in checkpoints.items():
+            if other_step > step and path.exists():
+                move(path, free_dropped_path(path))
+
+    def _prune(self, step: int) -> None:
         if self._keep is None:
             return
+        found = self._find(self._folder)
+        oldest_first = [path for path in found if found[path] <= step]
         for path in oldest_first[: -self._keep]:
-            with _skipped_if_open(), contextlib.suppress(FileNotFoundError):
+            with _skipped_if_open():
                 self._remove(path)
 
     def rewind(self, step: SupportsInt) -> None:
@@ -166,19 +167,15 @@ class Checkpoints:
         ['model-000000000100', 'model-000000000200.dropped']
         """
         step = whole_number("step", step)
-        if self._comm.rank == 0 and self.latest() is not None:
-            self._lock.run(lambda: self._rewind(step))
-
-    def _rewind(self, step: int) -> None:
-        self._tidy()
-        for checkpoint in self._find(self._folder):
-            if checkpoint.step > step:
-                files.move(checkpoint.path, _free_dropped_path(checkpoint.path))
+        if self._comm.rank == 0:
+            with self._lock.not_nested():
+                self._clear_replaced()
+                self._set_aside_after(step, self._find(self._folder))
 
     def latest(self) -> Path | None:
         """Look in the folder for the checkpoint to resume from. It is never a half-written one.
 
-        Use this path, and do not build your own. If the run was killed while a folder replaced
+        Use this path, and do not build your own. If the run was killed while one replaced
         another of the same step, the checkpoint lies in a hidden folder until the next `save`.
 
         Returns:
@@ -193,65 +190,49 @@ class Checkpoints:
         (None, 'model-000000000200')
         """
         # In this order, a checkpoint gives way to the one that has replaced it.
-        found = self._find(self._replaced_folder) + self._find(self._folder)
-        paths = {checkpoint.step: checkpoint.path for checkpoint in found}
-        if not paths:
-            return None
-        return paths[max(paths)]
+        found = self._find(self._hidden("replaced")) | self._find(self._folder)
+        return max(reversed(found), key=found.__getitem__, default=None)
 
-    def _find(self, folder: Path) -> list[_Checkpoint]:
-        """The checkpoints in `folder`, in order of step."""
-        pattern = re.compile(f"{re.escape(self._name)}-([0-9]+){re.escape(self._suffix)}")
-        try:
-            paths = list(folder.iterdir())
-        except FileNotFoundError:
-            return []
+    def _find(self, folder: Path) -> dict[Path, int]:
+        """Return the checkpoints in `folder` with their steps, in order of step."""
+        pattern = re.compile(f"{re.escape(self._name)}-([0-9]{{12,}}){re.escape(self._suffix)}")
         found = []
-        for path in paths:
-            match = pattern.fullmatch(path.name)
-            if match is None or len(match[1]) < _DIGITS:
-                continue
-            if path.exists():  # A link may lead nowhere.
-                found.append(_Checkpoint(int(match[1]), path))
-        return sorted(found)
+        with contextlib.suppress(FileNotFoundError):
+            for path in folder.iterdir():
+                match = pattern.fullmatch(path.name)
+                if match and path.exists():  # A link may lead nowhere.
+                    found.append((int(match[1]), path))
+        return {path: step for step, path in sorted(found)}
 
-    @property
-    def _replaced_folder(self) -> Path:
-        """A folder cannot be renamed over another, so the older one waits here for a moment."""
-        return self._folder / f".{self._name}{self._suffix}.replaced"
+    def _hidden(self, end: str) -> Path:
+        return self._folder / f".{self._name}{self._suffix}.{end}"
 
-    @property
-    def _scratch_prefix(self) -> str:
-        return f".{self._name}{self._suffix}.partial-"
-
-    @contextlib.contextmanager
-    def _scratch(self) -> Iterator[Path]:
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
         """A new folder, so that no other process's half-written file can be taken for this one."""
-        scratch = Path(tempfile.mkdtemp(prefix=self._scratch_prefix, dir=self._folder))
-        try:
-            yield scratch
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        prefix = self._hidden(f"partial-{self._mark}").name
+        return tempfile.TemporaryDirectory("", prefix, self._folder, ignore_cleanup_errors=True)
 
     def _remove(self, path: Path) -> None:
         """Rename first, so that no one sees half of a folder."""
-        with self._scratch() as scratch:
-            os.replace(path, scratch / path.name)
+        if path.exists():
+            with self._scratch() as scratch:
+                os.replace(path, Path(scratch, path.name))
 
     def _tidy(self) -> None:
-        """Clear away what an earlier save left, if it was killed or a file was still open."""
-        for scratch in self._folder.glob(f"{glob.escape(self._scratch_prefix)}*"):
-            shutil.rmtree(scratch, ignore_errors=True)
+        """Clear away what a save left when its run was killed."""
+        prefix = self._hidden("partial-").name
+        for path in self._folder.iterdir():
+            if path.name.startswith(prefix) and self._mark not in path.name:
+                shutil.rmtree(path, ignore_errors=True)
         self._clear_replaced()
 
     def _clear_replaced(self) -> None:
-        """Remove a checkpoint that was replaced, or put it back if its successor never came."""
-        for checkpoint in self._find(self._replaced_folder):
-            successor = self._folder / checkpoint.path.name
-            if not successor.exists():
-                files.move(checkpoint.path, successor)
-        if self._replaced_folder.exists():
-            self._remove(self._replaced_folder)
+        """Set aside a checkpoint that was replaced, or put it back if its successor never came."""
+        for path in self._find(self._hidden("replaced")):
+            place = self._folder / path.name
+            move(path, free_dropped_path(place) if place.exists() else place)
+        with contextlib.suppress(OSError):
+            self._hidden("replaced").rmdir()
 
     def _attributes_to_copy(self) -> dict[str, Any]:
         return vars(self) | {"_folder": str(self._folder), "_lock": None}
@@ -263,7 +244,7 @@ class Checkpoints:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._folder = Path(state["_folder"])
-        self._lock = Lock("Checkpoints")
+        self._set_up()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Checkpoints:
         memo[id(self._comm)] = self._comm  # The copy shares it.
@@ -282,8 +263,14 @@ def _check_part_of_name(argument: str, part: object) -> None:
         raise ValueError(f"{argument} must be part of a file name, got {part!r}.")
 
 
-def _check_written(path: Path) -> None:
-    """Raise unless `path` exists, and is all that there is in its folder."""
+def _identity(path: Path) -> tuple[int, int]:
+    """Tell a file or a folder from another that has had its name."""
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
+
+
+def _check_and_sync(path: Path) -> None:
+    """Put `path` on the disk, or raise unless it is all that there is in its folder."""
     made = sorted(os.listdir(path.parent))
     if made != [path.name] or not path.exists():
         raise ValueError(
@@ -291,12 +278,6 @@ def _check_written(path: Path) -> None:
             f"but it made {made}. If it adds an extension, pass that as suffix. If it works in "
             "the background, wait for it."
         )
-
-
-def _free_dropped_path(path: Path) -> Path:
-    dropped = path.with_name(f"{path.name}.dropped")
-    number = 0
-    while os.path.lexists(dropped):
-        number += 1
-        dropped = path.with_name(f"{path.name}.dropped.{number}")
-    return dropped
+    for inner in path.parent.rglob("*"):
+        if not inner.is_symlink() and (inner.is_file() or inner.is_dir()):
+            sync(inner)

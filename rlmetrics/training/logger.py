@@ -2,52 +2,64 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
+import functools
+import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, SupportsInt
 
 from rlmetrics._base.checks import as_list, check_callable, describe, whole_number
 from rlmetrics._engine import states
 from rlmetrics._engine.lock import Lock, watch_forks
 from rlmetrics.metrics import Metrics
-from rlmetrics.sinks._file_sink import FileSink
 from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
-from rlmetrics.training._lost_arrays import warn_of_lost_arrays
-from rlmetrics.training._outbox import ROW_LIMIT, Outbox, QueuedRow, load_outboxes
-from rlmetrics.training._process import peak_memory, warn_if_one_of_several
-from rlmetrics.training._progress import Progress, RankReport, progress_entries
+from rlmetrics.training._outbox import NO_ROW, ROW_LIMIT, Outbox, QueuedRow
+from rlmetrics.training._process import peak_memory, refuse_under_launcher
 from rlmetrics.trees import Tree, children
 
-_NOT_PICKLED = ("_state_box", "_lock", "_changing")
 
+class _Progress(NamedTuple):
+    """How far a Logger has come. It is one value, so that Ctrl-C leaves the old one or the new."""
 
-class _State(NamedTuple):
-    """All that a call replaces. It is one value, so that Ctrl-C leaves the old one or the new."""
-
-    progress: Progress
-    outboxes: Sequence[Outbox]  # One for each sink.
+    started: float  # The clock when the run began, if there had been no downtime.
+    since: float  # The clock at the last log.
+    logged_step: int | None  # The step of the last log, or the start.
+    iteration: int = 0
+    last_row_step: int = NO_ROW  # The greatest step that was logged or written.
+    owns_logs: bool = False  # Whether it has logged, rewound or loaded a state.
     newest: QueuedRow | None = None  # A row that may not be in every outbox yet.
 
-    def with_row(self, progress: Progress, row: Row, step: int) -> _State:
-        """Return the state at `progress`, with one more row."""
-        newest = QueuedRow(row, step, progress.last_row_step)
-        last_row_step = max(progress.last_row_step, step)
-        return _State(progress._replace(last_row_step=last_row_step), self.outboxes, newest)
+    def with_row(self, row: Row, step: int) -> _Progress:
+        last_row_step = max(self.last_row_step, step)
+        return self._replace(last_row_step=last_row_step, newest=QueuedRow(row, step))
+
+
+class _Report(NamedTuple):
+    """What each rank sends with its values in `log`."""
+
+    step: int
+    elapsed: float
+    interval: float
+    peak_memory: dict[str, int]
+    history: tuple[int, int | None]  # The iteration and the logged step, which must be the same.
+    other_runs: list[tuple[int, str]]  # The greatest step that each sink had, and its name.
+    full: OSError | None  # Why a sink has no room for the row.
 
 
 class Logger:
     """Turns what a `Metrics` gets between two logs into one flat row, for the sinks on rank 0.
 
-    A sink that raises `OSError` gets a warning, and its rows again with the next; up to 1,000 are
-    kept. Any other error is raised once the other sinks have the row. Leaving a `with` block calls
+    A sink that raises `OSError` gets a warning, and its rows again with the next, until 1,000 wait.
+    Any other error is raised once the other sinks have the row. Leaving a `with` block calls
     `close`. It is safe to use from several threads, but not from a signal handler.
 
     Args:
-        metrics: What to reduce. Its communicator and its clock are the logger's too.
-        sinks: Callables `sink(row, step)`, which may also have `close()` and `rewind(step)`. If the
-            only files are CSVs, an array that they leave out gives one warning for its name.
+        metrics: What to reduce. Its communicator and its clock are the logger's too. Under a
+            launcher of several processes it must have a communicator, if only `LocalComm()`.
+        sinks: Callables `sink(row, step)`, which may also have `close()` and `rewind(step)`.
         start: The step at which the run begins, for the first row's `time/steps_per_second`.
+            With None, that is NaN.
         derive: Gets a copy of each row of `log`, on every rank, and returns None or a tree of
             entries to add or replace. Take ratios here, since the row is pooled already.
 
@@ -65,40 +77,43 @@ class Logger:
         metrics: Metrics,
         sinks: Iterable[Sink],
         *,
-        start: SupportsInt = 0,
+        start: SupportsInt | None = None,
         derive: Callable[[dict[str, Any]], Tree | None] | None = None,
     ) -> None:
         if not isinstance(metrics, Metrics):
             raise TypeError(f"metrics must be a Metrics, got {describe(metrics)}.")
         self._metrics = metrics
-        self._sinks = _checked_sinks(sinks)
+        self._sinks = as_list("sinks", sinks)
+        for index, sink in enumerate(self._sinks):
+            check_callable(f"sinks[{index}]", sink)
+            if isinstance(sink, type):
+                raise TypeError(f"sinks[{index}] is a class. Write {sink.__name__}(...).")
         if derive is not None:
             check_callable("derive", derive)
         self._derive = derive
         self._closed = False
-        self._warned_arrays: set[str] = set()
-        start = whole_number("start", start, minimum=0)
-        now = float(self._metrics._clock())
-        self._set_up(Progress(started=now, since=now, logged_step=start))
-        if not self._metrics._has_comm:
-            warn_if_one_of_several("Metrics")
+        if start is not None:
+            start = whole_number("start", start, minimum=0)
+        if not metrics._has_comm:
+            refuse_under_launcher("Logger's Metrics")
+        now = float(metrics._clock())
+        self._set_up(_Progress(started=now, since=now, logged_step=start))
 
-    def _set_up(self, progress: Progress) -> None:
-        outboxes = [Outbox(sink) for sink in self._sinks]
-        self._state_box = collections.deque([_State(progress, outboxes)], maxlen=1)
-        self._lock = Lock("Logger")  # Keeps other threads out, but lets a sink call back.
-        self._changing = Lock("Logger")  # Refuses a signal handler while a change is half made.
+    def _set_up(self, progress: _Progress) -> None:
+        self._progress = progress
+        self._outboxes = [Outbox(sink, progress.last_row_step) for sink in self._sinks]
+        self._lock = Lock("Logger")
+        self._flushing: Outbox | None = None  # The one whose sink is being called.
         watch_forks(self)
 
     def _after_fork(self) -> None:
-        """Leave the rows and rewinds that are waiting to the parent."""
-        progress = self._state_box[0].progress
-        self._state_box[0] = _State(progress, [Outbox(sink) for sink in self._sinks])
+        """Become a copy, which leaves the waiting rows and rewinds to the parent."""
+        self._set_up(self._progress._replace(owns_logs=False, newest=None))
 
     def log(self, step: SupportsInt) -> dict[str, Any]:
         """Reduce the values since the last `log` to a row, and write it. Collective: one allgather.
 
-        If the reduction or `derive` raises, the values stay in the `Metrics`.
+        If it is refused, or the reduction or `derive` raises, the values stay in the `Metrics`.
 
         Args:
             step: This rank's step, from 0. The row is written at the largest step of any rank.
@@ -108,6 +123,11 @@ class Logger:
             `time/interval`, `time/steps_per_second`, `memory/*_peak_bytes` where the platform tells
             them, and `nans/<name>` where NaN were skipped. A metric of the same name wins.
 
+        Raises:
+            ValueError: If this is the first `log`, with no state loaded and no `rewind`, and a
+                built-in sink's file has a greater step from another run.
+            OSError: If 1,000 rows wait for a sink that still fails.
+
         >>> metrics = Metrics()
         >>> logger = Logger(metrics, [])
         >>> metrics.add({"policy": {"loss": [1, float("nan"), 3]}})
@@ -116,39 +136,75 @@ class Logger:
         (2.0, 1, 0)
         """
         with self._checked_lock():
-            with self._changing.not_nested():
-                row = self._reduce(step)
-                self._queue_newest()
+            row = self._reduce(step)
             self._flush()
-            self._warn_of_lost_arrays(row)
         return copy_row(row)
 
     def _reduce(self, step: SupportsInt) -> Row:
         """End the interval and make its row the newest, both in one step."""
-        before = self._queue_newest().progress
-        now = self._metrics._clock()
+        self._queue_newest()
+        failure = None
+        try:
+            self._make_room()
+        except Exception as error:  # The other ranks must hear of it.
+            failure = error
         row: Row = {}
 
-        def report() -> RankReport:
-            # An error in here is raised on every rank, so that none is left waiting.
-            self._check_open()
-            return RankReport(
-                step=whole_number("step", step, minimum=0),
-                elapsed=before.elapsed(now),
-                interval=before.interval(now),
-                peak_memory=peak_memory(),
-                history=(before.iteration, before.logged_step),
+        def finish(results: Tree, nans: dict[str, int], reports: list[_Report]) -> _Progress:
+            largest = max(report.step for report in reports)
+            _check_reports(reports, largest)
+            row.update(self._build_row(results, nans, self._own_entries(reports, largest)))
+            return self._progress.with_row(row, largest)._replace(
+                since=now,
+                logged_step=largest,
+                iteration=self._progress.iteration + 1,
+                owns_logs=True,
             )
 
-        def finish(results: Tree, nans: dict[str, int], reports: list[RankReport]) -> _State:
-            nonlocal row
-            row = self._build_row(results, nans, progress_entries(before, reports))
-            largest = max(report.step for report in reports)
-            after = before._replace(since=now, logged_step=largest, iteration=before.iteration + 1)
-            return self._state_box[0].with_row(after, row, largest)
-
-        self._metrics._reduce("Logger.log", report, finish, self._state_box.append)
+        now = self._metrics._clock()
+        report = functools.partial(self._report, step, now, failure)
+        keep = functools.partial(setattr, self, "_progress")
+        self._metrics._reduce("Logger.log", report, finish, keep)
         return row
+
+    def _report(self, step: SupportsInt, now: float, failure: Exception | None) -> _Report:
+        """An error in here is raised on every rank, so that none is left waiting."""
+        self._check_open()
+        if failure is not None and not isinstance(failure, OSError):
+            raise failure
+        progress = self._progress
+        other_runs = []
+        if not progress.owns_logs:
+            for outbox in self._active_outboxes():
+                with contextlib.suppress(OSError):  # Then the row will wait, as for a full disk.
+                    other_runs.append((outbox.step_of_another_run(), outbox.name()))
+        return _Report(
+            step=whole_number("step", step, minimum=0),
+            elapsed=float(now - progress.started),
+            interval=float(now - progress.since),
+            peak_memory=peak_memory(),
+            history=(progress.iteration, progress.logged_step),
+            other_runs=other_runs,
+            full=failure,
+        )
+
+    def _own_entries(self, reports: list[_Report], step: int) -> Row:
+        """Return the entries on time and memory, which are the same on every rank."""
+        start = self._progress.logged_step
+        interval = max(report.interval for report in reports)
+        speed = math.nan
+        if start is not None and step >= start and interval > 0:
+            speed = (step - start) / interval
+        entries = {
+            "iteration": self._progress.iteration,
+            "time/elapsed": max(report.elapsed for report in reports),
+            "time/interval": interval,
+            "time/steps_per_second": speed,
+        }
+        for report in reports:
+            for name, peak in report.peak_memory.items():
+                entries[name] = max(peak, entries.get(name, 0))
+        return entries
 
     def _build_row(self, results: Tree, nans: dict[str, int], own_entries: Row) -> Row:
         row = plain_row(results)
@@ -173,19 +229,20 @@ class Logger:
                 other objects reach your own sinks as they are.
             step: The step that the row belongs to, from 0. It may be an earlier one.
 
+        Raises:
+            OSError: If 1,000 rows wait for a sink that still fails. No sink gets this one then.
+
         >>> Logger(Metrics(), [print]).write({"eval": {"return": 9.5}}, 100)
         {'eval/return': 9.5} 100
         """
         with self._checked_lock():
-            with self._changing.not_nested():
-                self._check_open()
-                step = whole_number("step", step, minimum=0)
-                flat = plain_row(row)
-                before = self._queue_newest()  # Any row that an interrupted call left.
-                self._state_box[0] = before.with_row(before.progress, flat, step)
-                self._queue_newest()  # This row.
+            self._check_open()
+            step = whole_number("step", step, minimum=0)
+            flat = plain_row(row)
+            self._queue_newest()
+            self._make_room()
+            self._progress = self._progress.with_row(flat, step)
             self._flush()
-            self._warn_of_lost_arrays(flat)
 
     def rewind(self, step: SupportsInt) -> None:
         """Have the sinks on rank 0 set the rows after `step` aside now. It does not communicate.
@@ -206,16 +263,12 @@ class Logger:
         """
         step = whole_number("step", step)
         with self._checked_lock():
-            with self._changing.not_nested():
-                self._check_open()
-                before = self._queue_newest()
-                last_row_step = min(before.progress.last_row_step, step)
-                progress = before.progress._replace(last_row_step=last_row_step)
-                outboxes = before.outboxes
-                if self._is_writer():
-                    outboxes = [outbox.rewound(step) for outbox in outboxes]
-                self._state_box[0] = _State(progress, outboxes)
-                _discard_outboxes(before)
+            self._check_open()
+            self._queue_newest()
+            for outbox in self._active_outboxes():
+                outbox.rewind(step)
+            last_row_step = min(self._progress.last_row_step, step)
+            self._progress = self._progress._replace(last_row_step=last_row_step, owns_logs=True)
             self._flush(rewind_now=True)
 
     def close(self) -> None:
@@ -231,20 +284,15 @@ class Logger:
         Traceback (most recent call last):
         ValueError: This Logger is closed. Build a new one to log more.
         """
-        errors = []
-        with self._checked_lock():
-            with self._changing.not_nested():
-                outboxes = self._queue_newest().outboxes
-                if self._closed:
-                    outboxes = [outbox for outbox in outboxes if outbox.unwritten()]
-                self._closed = True
-            for outbox in outboxes:
-                try:
-                    outbox.close()
-                except Exception as error:
-                    errors.append(error)
-        if errors:
-            raise errors[0]
+        with self._checked_lock().not_nested():
+            self._queue_newest()
+            outboxes = self._outboxes
+            if self._closed:
+                outboxes = [outbox for outbox in outboxes if outbox.unwritten()]
+            self._closed = True
+            failures = self._call_each(outboxes, Outbox.close)
+        for _, error in failures:
+            raise error
 
     def __enter__(self) -> Logger:
         return self
@@ -254,6 +302,8 @@ class Logger:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state. Right after `log`, rank 0's resumes exactly on any number of ranks.
+
+        So it does between two logs, right after every rank has called `sync` on the `Metrics`.
 
         Returns:
             A dict of JSON types, with the state of the `Metrics`. On rank 0, it also has where each
@@ -265,29 +315,32 @@ class Logger:
         >>> json.loads(json.dumps(logger.state_dict()))["shared"]
         {'iteration': 1, 'logged_step': 100}
         """
-        with self._checked_lock(), self._changing.not_nested():
-            state = self._queue_newest()
-            progress = state.progress
+        with self._checked_lock():
+            self._queue_newest()
+            progress = self._progress
             now = self._metrics._clock()
             shared = {"iteration": progress.iteration, "logged_step": progress.logged_step}
             extra = {
                 "last_row_step": progress.last_row_step,
-                "elapsed": progress.elapsed(now),
-                "interval": progress.interval(now),
+                "elapsed": float(now - progress.started),
+                "interval": float(now - progress.since),
                 "metrics": self._metrics.state_dict(),
             }
-            if state.outboxes and self._is_writer():
-                extra["sinks"] = [outbox.save(progress.last_row_step) for outbox in state.outboxes]
+            if outboxes := self._active_outboxes():
+                extra["sinks"] = [outbox.save() for outbox in outboxes]
         return states.seal("Logger", self._metrics._comm, shared=shared, local=[], extra=extra)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Restore the logger and its `Metrics`. Before the next row, the sinks rewind to match.
 
         Args:
             state: What `state_dict` returned. Every rank must load one from the same moment.
+            strict: If false, load what can be loaded, as `Metrics.load_state_dict` does, and leave
+                out unwritten rows of sinks that this logger lacks.
 
         Raises:
-            ValueError: If the state is damaged, or not a logger's. Nothing has changed then.
+            ValueError: If the state is damaged or not a logger's, or under `strict` if some of it
+                would be lost. Nothing has changed then.
 
         >>> from rlmetrics import Lifetime
         >>> metrics = Metrics({"games": Lifetime()})
@@ -301,144 +354,132 @@ class Logger:
         (3, 1)
         """
         states.check("Logger", state)
-        with self._checked_lock(), self._changing.not_nested():
-            before = self._queue_newest()
-            try:
-                metrics_state = {**state["extra"]["metrics"]}
-                after, missing_sinks = self._parse_state(state["shared"], state["extra"])
-            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-                raise ValueError(f"This state is damaged: {error!r}.") from error
-            if missing_sinks:
-                warnings.warn(
-                    "The state has unwritten rows for sinks that this Logger lacks: "
-                    f"{missing_sinks}. To keep those rows, load it with the sinks that it was "
-                    "saved with.",
-                    stacklevel=2,
-                )
-            self._metrics.load_state_dict(metrics_state)
-            self._state_box[0] = after
-            _discard_outboxes(before)
+        extra = state["extra"]
+        with self._checked_lock():
+            self._queue_newest()
+            entries = self._match_sinks(list(extra.get("sinks", ())), strict)
+            self._metrics.load_state_dict(extra["metrics"])
+            for outbox in self._active_outboxes():
+                outbox.load(entries.get(outbox), extra["last_row_step"])
+            now = self._metrics._clock()
+            self._progress = _Progress(
+                started=float(now - extra["elapsed"]),
+                since=float(now - extra["interval"]),
+                logged_step=state["shared"]["logged_step"],
+                iteration=state["shared"]["iteration"],
+                last_row_step=extra["last_row_step"],
+                owns_logs=True,
+            )
 
-    def _parse_state(
-        self, shared: Mapping[str, Any], extra: Mapping[str, Any]
-    ) -> tuple[_State, list[str]]:
-        """Return the state to switch to, and the sinks with unwritten rows that are not here."""
-        now = self._metrics._clock()
-        progress = Progress(
-            started=float(now - extra["elapsed"]),
-            since=float(now - extra["interval"]),
-            logged_step=whole_number("logged_step", shared["logged_step"]),
-            iteration=whole_number("iteration", shared["iteration"]),
-            last_row_step=whole_number("last_row_step", extra["last_row_step"]),
-        )
-        outboxes = self._state_box[0].outboxes
-        if not self._is_writer():
-            return _State(progress, outboxes), []
-        entries = extra.get("sinks", ())
-        loaded, missing_sinks = load_outboxes(outboxes, entries, progress.last_row_step)
-        return _State(progress, loaded), missing_sinks
+    def _match_sinks(self, entries: list[Row], strict: bool) -> dict[Outbox, Row]:
+        """Give each outbox the first entry of its name that is left."""
+        matched = {}
+        for outbox in self._active_outboxes():
+            names = [entry["sink"] for entry in entries]
+            if outbox.name() in names:
+                matched[outbox] = entries.pop(names.index(outbox.name()))
+        lacking = [entry["sink"] for entry in entries if entry["held"]]
+        if lacking and strict and self._metrics._comm.rank == 0:
+            raise ValueError(
+                f"The state has unwritten rows for sinks that this Logger lacks: {lacking}. Load "
+                "it with the sinks that it was saved with, or give those rows up by strict=False."
+            )
+        return matched
 
     def _checked_lock(self) -> Lock:
-        """Return the lock, or raise if waiting for it could deadlock.
+        """Return the lock, or raise if this call comes from inside another, as by a signal handler.
 
-        A signal handler may run while this thread is inside the `Metrics` or a sink. Another thread
-        that has this lock may be waiting for just that one.
+        Only a sink of the user's own may call back.
         """
-        if not self._lock.is_held():
-            self._metrics._outer()
-            for sink in self._sinks:
-                if isinstance(sink, FileSink):
-                    sink._lock.not_nested()  # It raises if this thread is inside the sink.
-        return self._lock
+        if self._lock.is_held() and self._flushing and self._flushing.file is None:
+            return self._lock
+        # Another thread that has our lock may be waiting for one that this thread holds.
+        self._metrics._outer()
+        for outbox in self._outboxes:
+            if outbox.file is not None:
+                outbox.file._lock.not_nested()
+        return self._lock.not_nested()
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("This Logger is closed. Build a new one to log more.")
 
-    def _is_writer(self) -> bool:
-        """Tell whether this is rank 0. The outboxes of other ranks stay empty."""
-        return self._metrics._comm.rank == 0
+    def _active_outboxes(self) -> list[Outbox]:
+        """Only rank 0 writes."""
+        return self._outboxes if self._metrics._comm.rank == 0 else []
 
-    def _queue_newest(self) -> _State:
-        """Put the newest row in every outbox, and return the state.
+    def _queue_newest(self) -> None:
+        """Put the newest row in every outbox. That also finishes a call that was interrupted."""
+        if self._progress.newest is not None:
+            for outbox in self._active_outboxes():
+                outbox.add(self._progress.newest)
+            self._progress = self._progress._replace(newest=None)
 
-        Every call starts with this, which finishes the work of one that was interrupted.
-        """
-        state = self._state_box[0]
-        if state.newest is not None:
-            if self._is_writer():
-                for outbox in state.outboxes:
-                    outbox.add(state.newest)
-            self._state_box[0] = _State(state.progress, state.outboxes)
-        return self._state_box[0]
+    def _make_room(self) -> None:
+        """Raise if as many rows wait for a sink as may, and it still fails."""
+        full = [outbox for outbox in self._outboxes if len(outbox.unwritten()) >= ROW_LIMIT]
+        for _, error in self._call_each(full, Outbox.flush_or_explain):
+            raise error
 
     def _flush(self, *, rewind_now: bool = False) -> None:
         """Flush every outbox, and only then report what failed."""
-        if not self._is_writer():
-            return
-        messages = []
-        errors = []
-        for index in range(len(self._sinks)):
-            # Looked up each time, since a sink may call `rewind`, which replaces the outboxes.
-            outbox = self._state_box[0].outboxes[index]
-            try:
-                outbox.flush(rewind_now=rewind_now)
-            except OSError as error:
-                messages.append(_failure_message(outbox, error))
-            except Exception as error:
-                errors.append(error)
-        for message in messages:
-            warnings.warn(message, stacklevel=3)
-        if errors:
-            raise errors[0]
+        self._queue_newest()
+        flush = functools.partial(Outbox.flush, rewind_now=rewind_now)
+        failures = self._call_each(self._outboxes, flush)
+        for sink, error in failures:
+            if isinstance(error, OSError):
+                message = f"{sink!r} failed: {error}. Its rows are kept, and tried with the next."
+                warnings.warn(message, stacklevel=3)
+        for _, error in failures:
+            if not isinstance(error, OSError):
+                raise error
 
-    def _warn_of_lost_arrays(self, row: Row) -> None:
-        if self._is_writer():
-            warn_of_lost_arrays(row, self._sinks, self._warned_arrays)
+    def _call_each(
+        self, outboxes: list[Outbox], call: Callable[[Outbox], None]
+    ) -> list[tuple[Sink, Exception]]:
+        """Return the sinks that failed. One that is calling back gets its rows when it returns."""
+        failures = []
+        caller = self._flushing
+        for outbox in outboxes:
+            if outbox is caller:
+                continue
+            try:
+                self._flushing = outbox
+                call(outbox)
+            except Exception as error:
+                failures.append((outbox.sink, error))
+            finally:
+                self._flushing = caller
+        return failures
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no waiting rows. Its times travel as seconds ago, for another clock."""
-        with self._checked_lock(), self._changing.not_nested():
-            progress = self._queue_newest().progress
-            now = self._metrics._clock()
-            kept = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
-        seconds_ago = {"started": progress.elapsed(now), "since": progress.interval(now)}
-        return kept | {"_progress": progress._asdict() | seconds_ago}
+        with self._checked_lock():
+            progress = self._seconds_ago(self._progress._asdict())
+            rebuilt = dict.fromkeys(["_outboxes", "_lock", "_flushing"])
+            return vars(self) | rebuilt | {"_progress": progress}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._warned_arrays = set()  # A pickle of an earlier release lacks it.
         vars(self).update(state)
-        saved = vars(self).pop("_progress")
+        self._set_up(_Progress(**self._seconds_ago(state["_progress"])))
+
+    def _seconds_ago(self, progress: dict[str, Any]) -> dict[str, Any]:
+        """Return the progress of a copy, with its times turned into seconds ago, or back."""
         now = self._metrics._clock()
-        progress = Progress(
-            started=float(now - saved["started"]),
-            since=float(now - saved["since"]),
-            logged_step=saved["logged_step"],
-            iteration=saved["iteration"],
-            last_row_step=saved["last_row_step"],
-        )
-        self._set_up(progress)
+        times = {name: float(now - progress[name]) for name in ("started", "since")}
+        return progress | times | {"owns_logs": False, "newest": None}
 
 
-def _checked_sinks(sinks: Iterable[Sink]) -> list[Sink]:
-    sinks = as_list("sinks", sinks)
-    for index, sink in enumerate(sinks):
-        check_callable(f"sinks[{index}]", sink)
-        if isinstance(sink, type):
-            raise TypeError(f"sinks[{index}] is a class. Write {sink.__name__}(...).")
-    return sinks
-
-
-def _discard_outboxes(replaced: _State) -> None:
-    for outbox in replaced.outboxes:
-        outbox.discard()
-
-
-def _failure_message(outbox: Outbox, error: OSError) -> str:
-    message = (
-        f"{outbox.sink!r} failed: {error}. Up to {ROW_LIMIT} of its rows are kept, and tried again "
-        "with the next"
-    )
-    if outbox.lost:
-        return f"{message}, and the oldest {outbox.lost} are lost."
-    return f"{message}."
+def _check_reports(reports: list[_Report], step: int) -> None:
+    """Raise, on every rank alike, if no row can be made at `step`."""
+    states.check_same_history("Logger", [report.history for report in reports])
+    writer = reports[0]
+    if writer.full is not None:
+        raise writer.full
+    for found, name in writer.other_runs:
+        if found > step:
+            raise ValueError(
+                f"The log {name!r} has another run's rows up to step {found}, and this run starts "
+                f"at step {step}. Call rewind(-1) to set them aside, load a state to resume that "
+                "run, or log to another path."
+            )

@@ -1,11 +1,13 @@
+import copy
 import io
+import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import NAN
+from tests.support import NAN, pickled
 
 
 def shown(row, step=1, **options):
@@ -36,7 +38,7 @@ def test_the_table():
     ]
 
 
-def test_long_keys_stay_whole_and_control_characters_are_escaped():
+def test_keys_of_100_characters_stay_whole_and_control_characters_are_escaped():
     lines = shown({"k" * 99 + "1": 1, "k" * 99 + "2": 2, "a\nb": "\x1b[2J\u202e"})
     assert [line.split()[0][-2:] for line in lines[1:3]] == ["k1", "k2"]
     assert lines[3].split() == [r"a\nb", r"\x1b[2J\u202e"]
@@ -103,3 +105,37 @@ def test_memory_is_shown_in_mb_or_gb(value, text):
 def test_other_counts_of_bytes_stay_numbers():
     lines = shown({"sent_bytes": 2_000_000, "memory/pages": 2_000_000})
     assert [line.split()[-1] for line in lines[1:]] == ["2,000,000", "memory/", "2,000,000"]
+
+
+@pytest.mark.parametrize("key", ["{}", "a/{}", "{}/a"])
+def test_a_huge_key_is_cut_as_a_value_is(key):
+    lines = shown({key.format("k" * 10**7): "v" * 10**7, **dict.fromkeys(range(20), 1)})
+    assert "k" * 100 + "..." in "".join(lines)
+    assert max(map(len, lines)) < 220
+
+
+def test_a_mean_without_a_deviation_or_beside_its_own_stem_keeps_its_line():
+    lines = shown({"a/mean": 1, "a/max": 2, "b": 3, "b/mean": 4, "b/std": 5})
+    assert " ".join(lines[1:]).split() == "b 3 a/ mean 1 max 2 b/ mean 4 std 5".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_standard_stream_travels_by_name(duplicate, capsys):
+    duplicate(rlm.Console(sys.stderr))({"a": 1}, 1)
+    assert capsys.readouterr().err.startswith("step 1")
+
+
+def test_a_copy_takes_its_speed_on_its_own_clock(capsys):
+    console = rlm.Console(total_steps=1000)
+    with mock.patch("time.monotonic", side_effect=[50, 900, 910]):
+        console({}, 0)
+        other = pickled(console)
+        other({}, 400)
+        other({}, 500)
+    assert capsys.readouterr().out.split()[-2:] == ["0:00:50", "left"]
+
+
+def test_a_deep_copy_shares_an_open_file(tmp_path):
+    with open(tmp_path / "out", "w") as file:
+        copy.deepcopy(rlm.Console(file))({}, 1)
+    assert (tmp_path / "out").read_text() == "step 1\n\n"

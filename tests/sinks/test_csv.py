@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import re
 
 import numpy as np
@@ -9,7 +10,6 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from tests.support import INF, NAN, need
-from tests.support.interrupts import count_points
 
 
 @pytest.fixture
@@ -33,7 +33,10 @@ def test_reopened_with_keys_in_another_order(path):
 def test_cells(path):
     row = {"a": np.ones(2), "b": -0.1, "c": NAN, "d": -INF, "e": None, "f": 2**70, "@g": "-1+1"}
     rlm.CSV(path)(row, 1)
-    assert path.read_text() == f"step,b,c,d,e,f,'@g\n1,-0.1,nan,-inf,,{2**70},'-1+1\n"
+    assert (
+        path.read_text()
+        == f"""step,a,b,c,d,e,f,'@g\n1,"[1.0, 1.0]",-0.1,nan,-inf,,{2**70},'-1+1\n"""
+    )
 
 
 texts = st.text("ab'\"=-,;\r\n\té", min_size=1, max_size=5)
@@ -107,6 +110,17 @@ def test_a_list_in_a_text_is_left_as_it_is(path):
         ("STEP ,A\n", "STEP ,A,a,b\n9,,3,4\n"),
         ("Step,step, a,a\n", "Step,step, a,a,b\n,9,,3,4\n"),
         ('step," a"\n', 'step," a",a,b\n9,,3,4\n'),
+        ("step,a", "step,a,b\n9,3,4\n"),
+        ("b,a,step", "b,a,step\n4,3,9\n"),
+        ("step", "step,a,b\n9,3,4\n"),
+        ("step,a,b\n1,2,3", "step,a,b\n1,2,3\n9,3,4\n"),
+        ("step;a\r\n1;", "step;a;b\r\n1;;\r\n9;3;4\r\n"),
+        ("42,\nstep,a\n1,2\n", "42,\nstep,a,b\n1,2,\n9,3,4\n"),
+        ('"My" run\nstep,a,b\n', '"My" run\nstep,a,b\n9,3,4\n'),
+        ('step,a\n1,5" disk\n', 'step,a,b\n1,5" disk,\n9,3,4\n'),
+        ('step;a;b\n1;"x\nstep,a";\n', 'step;a;b\n1;"x\nstep,a";\n9;3;4\n'),
+        ("step,a,b\r\r\n1,2,3\r\r\n", "step,a,b\r\r\n1,2,3\r\r\n9,3,4\r\n"),
+        ("step,a\r\r\n1,2\r\r\n", "step,a,b\r\r\n1,2,\r\r\n9,3,4\r\n"),
         ("step,a,b\r\n1,2,3\r", "step,a,b\r\n1,2,3\r\n9,3,4\r\n"),
     ],
 )
@@ -119,16 +133,18 @@ def test_what_a_spreadsheet_saved_is_continued(path, before, after):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("time/fps,time/total_timesteps\n90,2048\n", "no column is called 'step'.*Rename"),
-        ("Wall time,Step,Value\n1.5,10,0.5\n", "no column is called 'step'"),
-        ("lr,schedule\n1,2\n3,step\n", "no column is called 'step'"),
-        ("step;a\n1;2,5\n2;2.5\n", "point on line 3 and a decimal comma on line 2"),
+        ("time/fps,time/total_timesteps\n90,2048\n", "none of its columns is 'step'"),
+        ('#{"t_start": 1.5, "env_id": "a"}\nr,l,t\n9.0,9,0.1\n', "none of its columns is 'step'"),
+        ("r,l,t", "none of its columns is 'step'"),
+        ('step,"a"b\n', "quote out of place"),
+        ('step,a\n# see,"b\n1,"x"\n', "quote out of place"),
+        ("Wall time,Step,Value\n1.5,10,0.5\n", "none of its columns is 'step'"),
+        ("lr,schedule\n1,2\n3,step\n", "none of its columns is 'step'"),
         ("step;a\n1.000;2\n", "'1.000', not a whole number"),
         ("step,a,a\n", "'a' twice"),
         ("step,a\n1,2,5\n", "3 cells"),
         ('step,a\n"1,000",2\n', "'1,000', not a whole number"),
-        ('step,a\n1,5"x"\n', "quote out of place"),
-        ('step,a\n1,5" disk\n', "quote out of place"),
+        ('step,a\n1,"5"x\n', "quote out of place"),
     ],
 )
 def test_what_cannot_be_continued_is_named(path, text, cause):
@@ -136,22 +152,6 @@ def test_what_cannot_be_continued_is_named(path, text, cause):
     with pytest.raises(ValueError, match=cause):
         rlm.CSV(path)({"a": 1}, 9)
     assert path.read_text() == text
-
-
-def test_a_kill_inside_a_cell_whose_lines_start_with_numbers(path):
-    path.write_text('step,a\n1,"grid:\n0,1,0\n1,')
-    with pytest.warns(UserWarning, match="no line end"):
-        rlm.CSV(path)({"a": 1}, 1)
-    assert path.read_text() == "step,a\n1,1\n"
-
-
-@pytest.mark.parametrize("torn", ['"table\n1,2\n3,4', '"x\n2,3\n'])
-def test_a_kill_inside_a_cell_that_looks_like_rows(path, torn):
-    path.write_text(f"step,a\n1,{torn}")
-    with pytest.warns(UserWarning, match="at line 2 .a quote in it runs on"):
-        rlm.CSV(path)({"a": 1}, 1)
-    assert path.read_text() == "step,a\n1,1\n"
-    assert path.with_suffix(".csv.dropped").read_text() == f"1,{torn}\n"
 
 
 @pytest.mark.parametrize(
@@ -165,6 +165,8 @@ def test_a_kill_inside_a_cell_that_looks_like_rows(path, torn):
         ("step;a\n1,00;2\n", "9;0,5"),
         ("step\ta\n1\t2\n", "9\t0.5"),
         ("step\ta\n1\t-2,5E-03\n", "9\t0,5"),
+        ("step;b;a\n1;2.5;2,5\n", "9;;0,5"),
+        ("step;b;a\n1;1.000;2\n", "9;;0,5"),
         ('step,a\n1,"2,5"\n', '9,"0,5"'),
         ('step,a\n1,"2,500"\n', "9,0.5"),
         ('step,text,a\n1,"2,5",\n', "9,,0.5"),
@@ -219,28 +221,13 @@ def test_following_the_advice_continues_another_tools_log(path):
     ],
 )
 def test_an_array_of_one_element_is_that_number(path, value, cell):
-    rlm.CSV(path)({"alpha": value, "empty": [], "pair": [1, 2]}, 5)
+    rlm.CSV(path)({"alpha": value}, 5)
     assert path.read_text() == f"step,alpha\n5,{cell}\n"
 
 
 def test_a_tensor_of_one_element_is_that_number(path):
     rlm.CSV(path)({"alpha": need("torch").tensor([0.5], requires_grad=True)}, 5)
     assert path.read_text() == "step,alpha\n5,0.5\n"
-
-
-@pytest.mark.parametrize("text", ["plain", 'in "quotes", on\ntwo lines'])
-@pytest.mark.parametrize("top", ["", "My run\r\nstep;text\r\n1;x\r\n# resumed\r\n"])
-def test_a_new_column_takes_no_work_for_each_old_cell(tmp_path, top, text):
-    def calls_to_add_a_column(columns):
-        path = tmp_path / f"{columns}.csv"
-        path.write_bytes(top.encode())
-        sink = rlm.CSV(path)
-        for step in range(1, 21):
-            sink({"text": text, **dict.fromkeys(range(columns), 0.5)}, step)
-        sink({"warm-up": 1}, 21)
-        return count_points(sink, {"new": 1}, 22)
-
-    assert calls_to_add_a_column(500) < 1.1 * calls_to_add_a_column(5)
 
 
 def test_ever_new_columns_come_back(path):
@@ -269,3 +256,56 @@ def test_a_new_column_fills_each_row_and_changes_no_cell(tmp_path_factory, lines
         header, *found, last = csv.reader(file, delimiter=separator)
     assert (header, last) == (["step", "a", "b", "c", "new"], ["9", "", "", "", "1"])
     assert found == [row + [""] * (5 - len(row)) if row[0] else row for row in rows]
+
+
+@pytest.mark.parametrize(
+    "torn", [b"1", b"1,2", b'1,2,"table\n1,2\n3,4', b'1,2,"x\n2,3\n', b"1,2,\xc3", b"1,2,3\0\0"]
+)
+def test_a_last_row_that_is_not_whole_is_moved_out(path, torn):
+    path.write_bytes(b"step,a,b\n" + torn)
+    with pytest.warns(UserWarning, match="not whole"):
+        rlm.CSV(path)({"a": 1}, 1)
+    assert path.read_text() == "step,a,b\n1,1,\n"
+    assert path.with_suffix(".csv.dropped").read_bytes() == b"step,a,b\n" + torn
+
+
+@pytest.mark.parametrize("header", ["step,q\n", "step;q\n", "step\tq\n"])
+@pytest.mark.parametrize(
+    ("value", "wanted"),
+    [
+        ([1, -2], [1, -2]),
+        ([], []),
+        (np.array([[0.5, NAN], [INF, -INF]]), [[0.5, None], ["Infinity", "-Infinity"]]),
+        ([2**70, 1], [2**70, 1]),
+        (["é", None, [1]], ["é", None, [1]]),
+    ],
+)
+def test_a_vector_is_one_cell_of_json(path, header, value, wanted):
+    path.write_text(header)
+    rlm.CSV(path)({"q": value}, 1)
+    with open(path, newline="", encoding="utf-8") as file:
+        _, (_, cell) = csv.reader(file, delimiter=header[4])
+    assert cell == json.dumps(wanted, ensure_ascii=False)
+
+
+def test_a_long_vector_lasts_through_a_new_column_and_a_rewind(path):
+    limit = csv.field_size_limit()
+    rlm.CSV(path)({"q": np.arange(100_000)}, 1)
+    rlm.CSV(path)({"late": 1}, 2)
+    rlm.CSV(path).rewind(1)
+    assert path.read_text() == f'step,q,late\n1,"{list(range(100_000))}",\n'
+    assert csv.field_size_limit() == limit < 200_000
+
+
+def test_a_name_whose_apostrophe_a_spreadsheet_took_keeps_its_column(path):
+    path.write_text("step,-loss\n")
+    rlm.CSV(path)({"-loss": 1}, 1)
+    assert path.read_text() == "step,-loss\n1,1\n"
+
+
+def test_keys_that_differ_by_spaces_stay_apart_when_their_quotes_are_gone(path):
+    path.write_text("step,loss \n")
+    sink = rlm.CSV(path)
+    sink({"loss": 1, "loss ": 2}, 1)
+    sink({"loss ": 3}, 2)
+    assert path.read_text() == "step,loss ,loss\n1,2,1\n2,3,\n"

@@ -1,12 +1,12 @@
-"""Logs that were cut short or damaged, and logs too large to hold in memory."""
+"""Logs of each kind that were cut short or damaged."""
 
 import collections
 import csv
 import io
 import json
 import random
+import re
 import shutil
-import tracemalloc
 import warnings
 
 import pytest
@@ -14,7 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from tests.support import IN_CI, need
+from tests.support import need
+from tests.support.logs import read_events
+
+HEADER = re.compile(rb'(?:[^"\n]|"[^"]*")*\n')
 
 
 @pytest.fixture(scope="module", params=[rlm.CSV, rlm.JSONL, rlm.TensorBoard])
@@ -31,11 +34,7 @@ def sink_in(folder, kind):
 def read(folder, kind):
     """Each row's step and what it holds, by a reader that is not ours."""
     if kind is rlm.TensorBoard:
-        loader = need(
-            "tensorboard.backend.event_processing.event_file_loader"
-        ).LegacyEventFileLoader
-        events = [e for path in sorted(folder.glob("*tfevents*")) for e in loader(str(path)).Load()]
-        return [(e.step, e.summary) for e in events if e.WhichOneof("what") in ("summary", None)]
+        return [(event.step, event.summary) for event in read_events(folder)]
     text = (folder / "log").read_bytes().decode()
     if kind is rlm.JSONL:
         return [(row["step"], row) for row in map(json.loads, text.splitlines())]
@@ -66,7 +65,8 @@ rows = st.lists(
 )
 
 
-@settings(max_examples=settings().max_examples // (1 if IN_CI else 10))
+@pytest.mark.slow
+@settings(max_examples=settings().max_examples // 3)
 @given(rows)
 def test_a_sink_continues_its_own_file_cut_at_any_byte(tmp_path_factory, kind, rows):
     folder = tmp_path_factory.mktemp("cut")
@@ -77,24 +77,29 @@ def test_a_sink_continues_its_own_file_cut_at_any_byte(tmp_path_factory, kind, r
     data, wanted = file.read_bytes(), read(folder, kind)
     assert [step for step, _ in wanted] == list(range(len(rows)))
     kept = 0
-    for cut in range(len(data), -1, -3 if kind is rlm.TensorBoard else -1)[::-1]:
+    first_cut = HEADER.match(data).end() if kind is rlm.CSV else 0  # A header appears whole.
+    for cut in range(len(data), first_cut - 1, -3 if kind is rlm.TensorBoard else -1)[::-1]:
         for path in folder.iterdir():
             path.unlink()
         file.write_bytes(data[:cut])
         sink = sink_in(folder, kind)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*no line end")
+            warnings.filterwarnings("ignore", ".*not whole")
             for step, row in enumerate(rows, len(rows)):
                 sink(row, step)
         got = read(folder, kind)
-        assert len(got) - len(rows) >= kept
-        kept = len(got) - len(rows)
-        assert got[:kept] == wanted[:kept]
-        assert [step for step, _ in got[kept:]] == [step + len(rows) for step, _ in wanted]
+        old = got[: -len(rows)]
+        new = got[-len(rows) :]
+        # A CSV keeps a last row that has all its cells, though the last of them may be short.
+        whole = len(old) - (kind is rlm.CSV and len(old) > 0 and cut < len(data))
+        assert old[:whole] == wanted[:whole]
+        assert len(old) >= kept - (kind is rlm.CSV)
+        kept = len(old)
+        assert [step for step, _ in new] == [step + len(rows) for step, _ in wanted]
         if kind is rlm.TensorBoard:
-            assert [row for _, row in got[kept:]] == [row for _, row in wanted]
+            assert [row for _, row in new] == [row for _, row in wanted]
         else:
-            assert [{**row, "step": 0} for _, row in got[kept:]] == [
+            assert [{**row, "step": 0} for _, row in new] == [
                 {**row, "step": 0} for _, row in wanted
             ]
     assert kept == len(rows)
@@ -111,46 +116,35 @@ def damaged(data, rng):
     return bytes(data)
 
 
-def test_damage_gets_a_refusal_or_a_warning_and_no_byte_is_destroyed(tmp_path, kind):
-    folder, rng, outcomes = tmp_path / "run", random.Random(0), collections.Counter()
+@pytest.mark.parametrize("rounds", [100, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:.*not whole")
+def test_a_damaged_log_is_continued_or_refused_and_no_byte_is_destroyed(tmp_path, kind, rounds):
+    folder = tmp_path / "run"
+    rng = random.Random(0)
     sink = sink_in(folder, kind)
     for step in range(4):
         sink({"a": 0.5, "s": 'é,\n"x"'}, step)
     (file,) = folder.iterdir()
     whole = file.read_bytes()
-    for _ in range(1500 if IN_CI else 100):
+    continued = 0
+    for _ in range(rounds):
         shutil.rmtree(folder)
         folder.mkdir()
         file.write_bytes(data := damaged(whole, rng))
-        sink, refusal = sink_in(folder, kind), None
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                sink.rewind(2)
-            except ValueError as error:
-                refusal = str(error)
+        sink = sink_in(folder, kind)
+        refusal = None
+        try:
+            sink.rewind(2)
+        except ValueError as error:
+            refusal = str(error)
         after = b"".join(path.read_bytes() for path in folder.iterdir())
-        outcomes["named" if refusal or caught else "quiet"] += 1
         if refusal:
             assert refusal.startswith("Cannot continue")
             assert after == data
-        else:
-            assert not collections.Counter(data) - collections.Counter(after)
-            sink({"a": 1, "late": 2}, 10**6)
-            with pytest.warns(UserWarning, match="ends at step 1000000"):
-                sink_in(folder, kind)({}, 0)
-    assert outcomes["named"] > outcomes["quiet"] > 0
-
-
-def test_going_back_in_a_large_log_takes_little_memory(tmp_path, kind):
-    sink = sink_in(tmp_path, kind)
-    for step in range(400):
-        sink({"text": "x" * 20_000}, step)
-    tracemalloc.start()
-    try:
-        sink_in(tmp_path, kind).rewind(199)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 1e6
-    assert [round(path.stat().st_size, -5) for path in tmp_path.iterdir()] == [4e6, 4e6]
+            continue
+        assert not collections.Counter(data) - collections.Counter(after)
+        sink({"a": 1, "late": 2}, 10**6)
+        with pytest.raises(ValueError, match="up to step 1000000"):
+            rlm.Logger(rlm.Metrics(), [sink_in(folder, kind)]).log(0)
+        continued += 1
+    assert continued

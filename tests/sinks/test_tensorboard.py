@@ -1,13 +1,13 @@
 import html
 import re
-from unittest import mock
+import time
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics.sinks._events import frame
 from tests.support import INF, NAN, need
+from tests.support.logs import no_room, read_events
 
 EventAccumulator = need("tensorboard.backend.event_processing.event_accumulator").EventAccumulator
 server = need("tensorboard.backend.event_processing.plugin_event_accumulator")
@@ -62,19 +62,21 @@ def test_no_reader_sees_the_rewound_rows(tmp_path, torn):
         assert [event.step for event in events.Scalars("rare")] == [10]
     assert [event.step for event in running[1].Reload().Tensors("x")] == [10, 20]
     (dropped,) = tmp_path.glob("*.dropped")
-    assert file.read_bytes() + dropped.read_bytes() == whole
+    assert file.stat().st_size + dropped.stat().st_size == len(whole)
+    (tmp_path / "aside").mkdir()
+    dropped.rename(tmp_path / "aside/events.out.tfevents.0")
+    assert [event.step for event in read_events(tmp_path / "aside")] == [20, 30]
 
 
 def test_a_second_writer_keeps_the_firsts_rows(tmp_path):
     rlm.TensorBoard(tmp_path)({"x": 1}, 5)
     rlm.TensorBoard(tmp_path)({"x": 1}, 6)
-    with pytest.warns(UserWarning, match="ends at step 6"):
-        rlm.TensorBoard(tmp_path)({"x": 1}, 1)
+    rlm.TensorBoard(tmp_path)({"x": 1}, 1)
     assert [event.step for event in read(tmp_path).Scalars("x")] == [5, 6, 1]
 
 
 @pytest.mark.parametrize("zeroed", [3, 20])
-def test_an_end_that_a_power_cut_zeroed_is_set_aside(tmp_path, zeroed):
+def test_an_end_that_a_power_cut_zeroed_hides_no_later_row(tmp_path, zeroed):
     sink = rlm.TensorBoard(tmp_path)
     sink({"x": 1}, 1)
     sink({"x": 2}, 2)
@@ -83,15 +85,14 @@ def test_an_end_that_a_power_cut_zeroed_is_set_aside(tmp_path, zeroed):
     sink.rewind(2)
     sink({"x": 3}, 3)
     assert [event.step for event in read(tmp_path).Scalars("x")] == [1, 3]
-    assert len(list(tmp_path.glob("*.dropped"))) == 1
 
 
-def test_a_failed_start_leaves_no_file_and_keeps_the_rewind(tmp_path):
+def test_a_failed_start_keeps_the_rewind(tmp_path):
     sink = rlm.TensorBoard(tmp_path)
     sink({"x": 1}, 5)
     running = read(tmp_path)
     sink.rewind(0)
-    with mock.patch("os.fstat", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
+    with no_room(), pytest.raises(OSError, match="No space"):
         sink({"x": 2}, 1)
     sink({"x": 2}, 1)
     assert len(list(tmp_path.glob("*tfevents*"))) == 2
@@ -112,46 +113,54 @@ def test_text_is_shown_as_it_was_given(tmp_path, text):
     assert html.unescape(re.sub("<[^>]*>", "", page)).rstrip("\n") == text
 
 
-@pytest.mark.parametrize(("offset", "cause", "left"), [(0, "length", [1]), (20, "event", [1, 3])])
-def test_a_flipped_bit_is_reported(tmp_path, offset, cause, left):
-    sink = rlm.TensorBoard(tmp_path)
-    sink({"x": 1}, 1)
-    (file,) = tmp_path.iterdir()
-    start = file.stat().st_size
-    sink({"x": 2}, 2)
-    sink({"x": 3}, 3)
-    data = bytearray(file.read_bytes())
-    data[start + offset] ^= 4
-    file.write_bytes(data)
-    with pytest.warns(UserWarning, match=f"the {cause} at byte {start} is damaged"):
-        rlm.TensorBoard(tmp_path).rewind(3)
-    assert [event.step for event in read(tmp_path).Scalars("x")] == left
-
-
-def test_frames_are_those_of_tensorboards_own_writer(tmp_path):
-    writer = need("tensorboard.summary.writer.record_writer").RecordWriter
-    rng = np.random.default_rng(0)
-    for size in (*range(9), *range(1022, 1030), 5000):
-        data = rng.bytes(size)
-        with open(tmp_path / "frame", "wb") as file:
-            writer(file).write(data)
-        assert frame(data) == (tmp_path / "frame").read_bytes()
-
-
-def test_another_writers_files_are_read_but_never_changed(tmp_path):
+def test_another_writers_files_are_never_changed(tmp_path):
     rlm.TensorBoard(tmp_path)({"x": 1}, 5)
     (file,) = tmp_path.iterdir()
     other = file.rename(tmp_path / "events.out.tfevents.1000000000.host")
     before = other.read_bytes()
     sink = rlm.TensorBoard(tmp_path)
-    with pytest.warns(UserWarning, match="ends at step 5"):
-        sink({"x": 1}, 1)
+    sink({"x": 1}, 1)
     sink.rewind(-1)
     assert other.read_bytes() == before
 
 
-def test_the_warning_of_an_earlier_step_points_at_the_caller(tmp_path):
-    rlm.TensorBoard(tmp_path)({"loss": 1.0}, 10)
-    with pytest.warns(UserWarning, match="ends at step 10") as caught:
-        rlm.TensorBoard(tmp_path)({"loss": 1.0}, 5)
-    assert [warning.filename for warning in caught] == [__file__]
+@pytest.mark.parametrize("offset", [0, 20])
+def test_what_follows_a_flipped_bit_stays_in_its_file(tmp_path, offset):
+    sink = rlm.TensorBoard(tmp_path)
+    sink({"x": 1}, 1)
+    (file,) = tmp_path.iterdir()
+    start = file.stat().st_size
+    sink({"x": 2}, 2)
+    data = bytearray(file.read_bytes())
+    data[start + offset] ^= 4
+    file.write_bytes(data)
+    sink.rewind(1)
+    sink({"x": 3}, 3)
+    assert file.read_bytes() == data
+    assert [event.step for event in read(tmp_path).Scalars("x")] == [1, 3]
+
+
+def test_every_event_has_its_time_and_a_subfolder_is_no_event_file(tmp_path):
+    loader = need("tensorboard.backend.event_processing.event_file_loader").LegacyEventFileLoader
+    (tmp_path / "tfevents_old").mkdir()
+    began = time.time()
+    with rlm.Logger(rlm.Metrics(), [rlm.TensorBoard(tmp_path)]) as logger:
+        logger.log(1)
+        logger.rewind(1)
+        logger.log(2)
+    events = [e for path in sorted(tmp_path.glob("events.*")) for e in loader(str(path)).Load()]
+    assert [event.step for event in events if event.HasField("session_log")] == [0, 2]
+    assert min(event.wall_time for event in events) >= began
+
+
+def test_a_name_that_changes_its_kind_gets_a_tag_for_each_also_after_reopening(tmp_path):
+    sink = rlm.TensorBoard(tmp_path)
+    sink({"q": 1.0, "h": [1, 2]}, 1)
+    sink({"q": [1, 2], "h": "text"}, 2)
+    rlm.TensorBoard(tmp_path)({"q": [3, 4], "h": 5}, 3)
+    rlm.TensorBoard(tmp_path)({"q": 6}, 4)
+    events = EventAccumulator(str(tmp_path), {"histograms": 0}).Reload()
+    tags = [events.Tags()[kind] for kind in ("scalars", "histograms", "tensors")]
+    assert tags == [["q", "h (scalar)"], ["h", "q (histogram)"], ["h (text)"]]
+    assert [event.step for event in events.Scalars("q")] == [1, 4]
+    assert [event.step for event in events.Histograms("q (histogram)")] == [2, 3]

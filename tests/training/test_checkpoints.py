@@ -1,13 +1,14 @@
 import contextlib
 import os
 import pathlib
+import threading
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import CutOffComm
+from tests.support import CutOffComm, pickled
 
 
 def write(path):
@@ -33,15 +34,15 @@ def test_keep(tmp_path, keep, kept):
     )
 
 
-def test_later_steps_and_other_peoples_files_are_left_alone(tmp_path):
+def test_other_peoples_files_are_left_alone(tmp_path):
     others = ["model-3", "model-best", "model-000000000001.bak", "model-a-000000000001"]
     for name in others:
         write(tmp_path / name)
     checkpoints = rlm.Checkpoints(tmp_path, write)
-    with pytest.warns(UserWarning, match="of a later step"):
-        trained, _, restarted = map(checkpoints.save, (10**13, 5, 6))
-    assert sorted(os.listdir(tmp_path)) == sorted([*others, trained.name, restarted.name])
-    assert checkpoints.latest() == trained
+    checkpoints.save(2)
+    last = checkpoints.save(10**13)
+    assert sorted(os.listdir(tmp_path)) == sorted([*others, last.name])
+    assert checkpoints.latest() == last
 
 
 def test_only_rank_0_writes(tmp_path):
@@ -76,12 +77,6 @@ def test_an_overlapping_save_that_crashes_harms_no_good_file(tmp_path):
     assert rlm.Checkpoints(tmp_path, write_while_another_crashes).save(2).read_text() == "weights"
 
 
-def test_a_forgotten_communicator_warns(tmp_path, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="every rank will write"):
-        rlm.Checkpoints(tmp_path, write)
-
-
 def write_folder(path):
     (path / "shards").mkdir(parents=True)
     write(path / "shards/0")
@@ -94,27 +89,7 @@ def test_folders_are_saved_pruned_and_found(tmp_path):
     assert (checkpoints.latest() / "shards/0").read_text() == "weights"
     assert rlm.Checkpoints(tmp_path, write).save(3).is_file()
     assert checkpoints.save(3).is_dir()
-    assert os.listdir(tmp_path) == [paths[-1].name]
-
-
-@pytest.mark.parametrize("writer", [write, write_folder])
-def test_going_back_warns_once_and_rewind_ends_the_abandoned_run(tmp_path, writer):
-    checkpoints = rlm.Checkpoints(tmp_path, writer, keep=None)
-    for step in (2, 4, 6):
-        checkpoints.save(step)
-    with pytest.warns(UserWarning, match=r"model-0+6.*rewind\(3\)"):
-        checkpoints.save(3)
-    checkpoints.save(3)
-    rlm.Checkpoints(tmp_path, writer, comm=CutOffComm(1, 2)).rewind(2)
-    assert checkpoints.latest().name == "model-000000000006"
-    for _ in range(2):
-        checkpoints.rewind(2)
-        assert checkpoints.latest().name == "model-000000000002"
-        assert checkpoints.save(3) == checkpoints.latest()
-    ends = ["2", "3", "3.dropped", "3.dropped.1", "4.dropped", "6.dropped"]
-    assert sorted(os.listdir(tmp_path)) == [f"model-00000000000{end}" for end in ends]
-    checkpoints.rewind(-1)
-    assert checkpoints.latest() is None
+    assert checkpoints.latest() == paths[-1]
 
 
 @contextlib.contextmanager
@@ -142,18 +117,6 @@ def test_a_checkpoint_that_cannot_be_renamed_is_pruned_by_a_later_save(tmp_path,
     assert [checkpoints.save(4)] == list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("next_step", [1, 2])
-def test_a_file_that_cannot_be_deleted_is_cleared_by_a_later_save(tmp_path, next_step):
-    checkpoints = rlm.Checkpoints(tmp_path, write_folder)
-    checkpoints.save(1)
-    with refusing("unlink", "0"):
-        for _ in range(2):
-            assert checkpoints.save(next_step) == checkpoints.latest()
-    assert steps(tmp_path) == [next_step]
-    assert len(os.listdir(tmp_path)) > 1
-    assert [checkpoints.save(3)] == list(tmp_path.iterdir())
-
-
 def test_a_run_may_keep_open_the_checkpoint_that_a_kill_left_hidden(tmp_path):
     checkpoints = rlm.Checkpoints(tmp_path, write_folder)
     name = checkpoints.save(1).name
@@ -171,7 +134,7 @@ def test_a_save_that_cannot_replace_its_own_step_raises_and_keeps_the_old_one(tm
     old = rlm.Checkpoints(tmp_path, write).save(1)
     with refusing("replace", old.name), pytest.raises(PermissionError):
         rlm.Checkpoints(tmp_path, lambda path: path.write_text("newer")).save(1)
-    assert (list(tmp_path.iterdir()), old.read_text()) == ([old], "weights")
+    assert (list(tmp_path.glob("model*")), old.read_text()) == ([old], "weights")
 
 
 @pytest.mark.parametrize(("writer", "inside"), [(write, ""), (write_folder, "shards/0")])
@@ -202,3 +165,83 @@ def test_a_url_is_not_taken_for_a_folder(kind, build):
 @pytest.mark.parametrize("path", ["C:/runs", "runs/12:/a", "12:30/a", "./s3:/a"])
 def test_a_colon_does_not_make_a_url(path):
     assert rlm.Checkpoints(path, write).latest() is None
+
+
+def saving(folder, text, *, as_folder=False, **options):
+    def write_text(path):
+        if as_folder:
+            path.mkdir()
+        (path / "text" if as_folder else path).write_text(text)
+
+    return rlm.Checkpoints(folder, write_text, **options)
+
+
+def texts(folder):
+    """What each checkpoint holds, by its name without the prefix and the zeros."""
+    files = {path: path / "text" if path.is_dir() else path for path in folder.iterdir()}
+    return {path.name.lstrip("model-0"): file.read_text() for path, file in files.items()}
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_a_second_run_sets_the_first_ones_checkpoint_aside(tmp_path, as_folder):
+    saving(tmp_path, "first", as_folder=as_folder).save(1000)
+    second = saving(tmp_path, "second", as_folder=as_folder)
+    for step in (100, 200, 1000, 1000):
+        assert second.save(step) == second.latest()
+    assert texts(tmp_path) == {"1000": "second", "1000.dropped": "first"}
+    saving(tmp_path, "third", as_folder=as_folder).save(1000)
+    second.save(1000)
+    aside = {"1000.dropped": "first", "1000.dropped.1": "second", "1000.dropped.2": "third"}
+    assert texts(tmp_path) == {"1000": "second", **aside}
+
+
+def test_a_copy_has_written_nothing(tmp_path):
+    checkpoints = rlm.Checkpoints(tmp_path, write)
+    checkpoints.save(1)
+    pickled(checkpoints).save(1)
+    assert sorted(texts(tmp_path)) == ["1", "1.dropped"]
+
+
+def test_a_save_that_fails_sets_nothing_aside(tmp_path):
+    saving(tmp_path, "first").save(9)
+    for step in (1, 9):
+        with pytest.raises(ZeroDivisionError):
+            rlm.Checkpoints(tmp_path, lambda path: 1 / 0).save(step)
+    assert texts(tmp_path) == {"9": "first"}
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_rewind_sets_later_steps_aside_on_rank_0(tmp_path, as_folder):
+    checkpoints = saving(tmp_path, "a", as_folder=as_folder, keep=None)
+    for step in (2, 3, 4):
+        checkpoints.save(step)
+    saving(tmp_path, "b", comm=CutOffComm(1, 2)).rewind(2)
+    assert checkpoints.latest().name == "model-000000000004"
+    checkpoints.rewind(2)
+    assert checkpoints.latest().name == "model-000000000002"
+    checkpoints.save(3)
+    checkpoints.rewind(-1)
+    assert sorted(texts(tmp_path)) == ["2.dropped", "3.dropped", "3.dropped.1", "4.dropped"]
+    assert checkpoints.latest() is None
+
+
+def test_a_slow_save_spares_the_later_one_that_overtook_it(tmp_path):
+    def write_slowly(path):
+        if path.name.endswith("1"):
+            other = threading.Thread(target=checkpoints.save, args=[2], daemon=True)
+            other.start()
+            other.join(20)
+        write(path)
+
+    checkpoints = rlm.Checkpoints(tmp_path, write_slowly)
+    checkpoints.save(1)
+    assert texts(tmp_path) == {"1": "weights", "2": "weights"}
+
+
+def test_a_file_that_cannot_be_deleted_stops_no_save_and_the_next_run_clears_it(tmp_path):
+    checkpoints = rlm.Checkpoints(tmp_path, write_folder)
+    checkpoints.save(1)
+    with refusing("unlink", "0"):
+        assert checkpoints.save(2) == checkpoints.latest()
+    assert steps(tmp_path) == [2]
+    assert [rlm.Checkpoints(tmp_path, write).save(3)] == list(tmp_path.iterdir())

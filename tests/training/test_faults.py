@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import rlmetrics as rlm
-from tests.support import IN_CI, mpiexec, need_installed, run, run_together
+from tests.support import mpiexec, need_installed, run, run_together
 from tests.support.logs import read_csv, read_jsonl
 
 if sys.platform == "win32":
@@ -19,11 +20,11 @@ if sys.platform == "win32":
 
 import resource
 
-STOPPED_JOB = sys.executable, "-m", "tests.training.stopped_job"
+STOPPED_JOB = sys.executable, "-m", "tests.jobs.stopped_job"
 
 
 def job(folder, *kill):
-    return mpiexec(2, "-m", "tests.training.killable_job", folder, *kill)
+    return mpiexec(2, "-m", "tests.jobs.killable_job", folder, *kill)
 
 
 def logs(folder):
@@ -43,20 +44,26 @@ def unbroken(tmp_path_factory):
     return logs(folder)
 
 
+def random_kills(seed):
+    """Each is a rank, and how far it comes, as a count of the calls that it makes."""
+    rng = random.Random(seed)
+    return [(f"random{rng.randrange(2)}", rng.randrange(2000, 9000)) for _ in range(2)]
+
+
+@pytest.mark.distributed
 @pytest.mark.parametrize(
     "kills",
     [
-        [("rank1", 11), ("mid.dropped", 8), ("renaming.jsonl", 8), ("mid.jsonl", 14)],
+        [("rank1", 11), ("mid.tmp", 8), ("renaming.jsonl", 8), ("mid.jsonl", 14)],
+        *map(random_kills, range(3)),
         [("mid.csv", 4)],
-        [("rank1", 11)],
-        [("mid.csv", 8)],
         [("mid.csv", 16)],
         [("mid.jsonl", 16)],
         [("renaming.csv", 10)],
         [("mid.ckpt", 12)],
         [("renaming.ckpt", 18)],
-        [("mid.csv", 2)],
-    ][: None if IN_CI else 1],
+        [("mid.tmp", 2), ("mid.jsonl", 2)],
+    ],
     ids=str,
 )
 def test_a_killed_and_resumed_run_leaves_the_same_logs(tmp_path, unbroken, kills):
@@ -126,13 +133,15 @@ def test_a_failing_disk_harms_nothing_earlier(folder, fault, column):
     assert [int(row[0][1]) for row in logs(folder)] == [1, 2, 3] * 2
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_any_moment_leaves_the_logs_of_an_unbroken_one(tmp_path):
     need_installed("tensorboard")
-    wanted = 300 if IN_CI else 20
+    wanted = 150
     stops = json.loads(run(*STOPPED_JOB, "runs", tmp_path, wanted))
     assert sorted(stops) == ["SIGINT", "SIGKILL", "SIGTERM"]
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_a_whole_folder_checkpoint(tmp_path):
     found = json.loads(run(*STOPPED_JOB, "folders", tmp_path))
     assert min(found["old"], found["new"], found["again"]) > 10

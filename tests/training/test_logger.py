@@ -1,25 +1,35 @@
+import copy
 import dataclasses
 import errno
 import json
 import pathlib
 import sys
 import types
-import warnings
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
-from tests.support import NAN, Clock, CutOffComm, assert_same, shared_error, through_json
-from tests.support.logs import DISK_FULL, Recorder, read_jsonl
+from tests.support import (
+    NAN,
+    Clock,
+    Counting,
+    CutOffComm,
+    assert_same,
+    need,
+    pickled,
+    shared_error,
+    through_json,
+)
+from tests.support.logs import DISK_FULL, Recorder, read_csv, read_jsonl
 
 
 def test_every_rank_gets_the_row_and_rank_0_writes_it():
     def rank(comm):
         clock, sink = Clock(), Recorder()
         metrics = rlm.Metrics(comm=comm, clock=clock)
-        with rlm.Logger(metrics, [sink]) as logger:
+        with rlm.Logger(metrics, [sink], start=0) as logger:
             metrics.add({"p": {"loss": [comm.rank, NAN]}})
             logger.write({"eval": 1}, 5)
             clock.now = 1 + comm.rank
@@ -50,6 +60,8 @@ def test_gpu_memory_where_torch_uses_cuda(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
     assert rlm.Logger(rlm.Metrics(), []).log(1)["memory/gpu_peak_bytes"] == 123
+    peaks.clear()  # Now it raises, as under another allocator.
+    assert "memory/gpu_peak_bytes" not in rlm.Logger(rlm.Metrics(), []).log(1)
 
 
 def test_a_resume_keeps_speed_and_time_and_rewinds_before_its_first_row():
@@ -110,10 +122,9 @@ def test_a_full_disk_delays_rows_and_loses_none():
 def test_close_raises_for_unwritten_rows_after_closing_every_sink():
     full, healthy = Recorder(DISK_FULL), Recorder()
     logger = rlm.Logger(rlm.Metrics(), [full, healthy])
-    with pytest.warns(UserWarning, match="No space left") as caught:  # noqa: PT031
-        for step in range(1002):
+    with pytest.warns(UserWarning, match="No space left"):  # noqa: PT031
+        for step in range(1000):
             logger.write({}, step)
-    assert "the oldest 2 are lost" in str(caught[-1].message)
     with pytest.raises(OSError, match="1000 unwritten rows") as raised:
         logger.close()
     assert (raised.value.errno, full.events, healthy.events[-1]) == (
@@ -123,7 +134,7 @@ def test_close_raises_for_unwritten_rows_after_closing_every_sink():
     )
     full.error = None
     logger.close()
-    assert full.events[1:-1] == list(range(2, 1002))
+    assert full.events[1:-1] == list(range(1000))
     with pytest.raises(ValueError, match="closed"):
         logger.log(2000)
 
@@ -146,17 +157,6 @@ def test_each_sink_gets_a_flat_row_of_its_own():
     logger.write(given, 1)
     given["a"]["b"][:] = 5
     assert repr(rows) == "[{'a/b': array([1.]), 'n': 1}]"
-
-
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"])
-def test_a_forgotten_communicator_warns(monkeypatch, variable):
-    monkeypatch.setenv(variable, "4")
-    with pytest.warns(UserWarning, match="every rank will write"):
-        rlm.Logger(rlm.Metrics(), [])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        rlm.Logger(rlm.Metrics(comm=rlm.LocalComm()), [])
-        rlm.Logger(rlm.Metrics(comm=CutOffComm(0, 4)), [])
 
 
 @pytest.mark.parametrize("sinks", [rlm.Console(), ["log.csv"], [rlm.Console]])
@@ -193,7 +193,7 @@ def test_a_row_waits_until_its_log_is_mended(tmp_path):
     path = tmp_path / "log.csv"
     path.write_text("steps,a\n")
     with rlm.Logger(rlm.Metrics(), [rlm.CSV(path)]) as logger:
-        with pytest.raises(ValueError, match="no column is called 'step'"):
+        with pytest.raises(ValueError, match="none of its columns is 'step'"):
             logger.write({"a": 1}, 1)
         path.write_text("step,a\n")
         logger.write({"a": 2}, 2)
@@ -254,7 +254,7 @@ def test_if_derive_fails_the_values_stay(bad, error):
     assert (row["x"], row["iteration"], sink.events) == (3, 0, [2])
 
 
-def test_rich_values_reach_callables_and_formats_keep_what_they_can(tmp_path, capsys):
+def test_rich_values_reach_callables_and_files_get_their_text(tmp_path, capsys):
     image, rows = object(), []
     rich = {
         "path": pathlib.PurePosixPath("runs/a.pt"),
@@ -266,21 +266,20 @@ def test_rich_values_reach_callables_and_formats_keep_what_they_can(tmp_path, ca
     }
     files = [rlm.CSV(tmp_path / "log.csv"), rlm.JSONL(tmp_path / "log.jsonl"), rlm.Console()]
     logger = rlm.Logger(rlm.Metrics(), [*files, lambda row, step: rows.append(row)])
-    with pytest.warns(UserWarning, match="cannot hold") as caught:
-        logger.write(rich, 1)
-    logger.write(rich, 2)
-    assert rows == [rich, rich]
+    logger.write(rich, 1)
+    assert rows == [rich]
     assert rows[0]["image"] is rows[0]["images"][0] is image
-    assert len(caught) == 5 + 2 + 5
-    assert (tmp_path / "log.csv").read_text() == "step,path\n1,runs/a.pt\n2,runs/a.pt\n"
-    assert read_jsonl(tmp_path / "log.jsonl")[0] == {
-        "step": 1,
-        "path": "runs/a.pt",
+    texts = {"step": 1, "path": "runs/a.pt", "image": str(image)}
+    lists = {
         "words": ["a", "b"],
-        "scores": [1, None, None],
+        "scores": [1.0, None, None],
         "ragged": [[1], [2, 3]],
+        "images": [str(image)],
     }
-    assert capsys.readouterr().out.split()[:5] == ["step", "1", "path", "runs/a.pt", "step"]
+    assert read_jsonl(tmp_path / "log.jsonl") == [texts | lists]
+    cells = {name: json.dumps(value) for name, value in lists.items()}
+    assert read_csv(tmp_path / "log.csv") == [texts | cells | {"step": "1"}]
+    assert 'words   ["a", "b"]' in capsys.readouterr().out
 
 
 @dataclasses.dataclass
@@ -299,13 +298,6 @@ def test_a_dataclass_is_a_branch_of_a_row(tmp_path):
     assert json.loads((tmp_path / "a").read_text()) == {"step": 1, **rows[0]}
     with pytest.raises(ValueError, match="Two paths have the name 'a/value'"):
         logger.write({"a": Losses(1), "a/value": 2}, 3)
-
-
-@pytest.mark.parametrize(
-    "infos", [[{"a": Losses(1), "b": 2}], {"a": Losses(1), "b": np.full(1, 2)}]
-)
-def test_a_dataclass_is_no_part_of_an_info(infos):
-    assert rlm.Episodes(1, autoreset="same_step").step([1], [1], infos=infos)[0]["info"] == {"b": 2}
 
 
 def test_numbers_that_cannot_be_read_are_still_refused():
@@ -336,9 +328,122 @@ def test_rewind_drops_later_held_rows_and_waits_for_a_full_disk():
     logger.write({}, 2)
     logger.load_state_dict(logger.state_dict())
     logger.rewind(7)
-    assert sink.events == ["rewind 2", 1, 2, "rewind 2"]
+    assert sink.events == ["rewind 2", 1, 2, "rewind 2", "rewind 7"]
 
 
 def test_sink_is_a_type_for_any_callable(tmp_path):
     assert all(isinstance(sink, rlm.Sink) for sink in (print, rlm.CSV(tmp_path), Recorder()))
     assert not isinstance("log.csv", rlm.Sink)
+
+
+def test_with_no_start_the_first_speed_is_nan_also_through_a_state():
+    clock = Clock()
+    logger = rlm.Logger(rlm.Metrics(clock=clock), [])
+    logger.load_state_dict(through_json(logger.state_dict()))
+    speeds = []
+    for step in (1_000_000, 1_001_000):
+        clock.now += 1
+        speeds.append(logger.log(step)["time/steps_per_second"])
+    assert_same(speeds, [NAN, 1000.0])
+
+
+@pytest.mark.filterwarnings("ignore:.*No space left")
+def test_once_1000_rows_wait_every_rank_is_refused_and_keeps_its_values():
+    def rank(comm):
+        comm = Counting(comm)
+        full = Recorder(DISK_FULL)
+        healthy = Recorder()
+        metrics = rlm.Metrics({"x": rlm.Sum()}, comm=comm)
+        logger = rlm.Logger(metrics, [full, healthy])
+        for step in range(999):
+            logger.write({}, step)
+        logger.log(999)
+        for step in (1000, 1001):
+            metrics.add({"x": 1})
+            with pytest.raises(OSError, match="1000 unwritten rows") as raised:
+                logger.log(step)
+            assert raised.value.errno == errno.ENOSPC
+        if comm.rank == 0:
+            with pytest.raises(OSError, match="No space left"):
+                logger.write({}, 1002)
+        full.error = None
+        return logger.log(1003)["x"], comm.calls, full.events, healthy.events
+
+    steps = [*range(1000), 1003]
+    assert run_ranks(rank, 2) == [(4, 4, steps, steps), (4, 4, [], [])]
+
+
+@pytest.fixture(params=[rlm.CSV, rlm.JSONL, rlm.TensorBoard])
+def used_sink(request, tmp_path):
+    """Builds sinks for a log whose rows reach step 200, and end at an earlier one."""
+    if request.param is rlm.TensorBoard:
+        need("tensorboard")
+    for step in (100, 200, 50):
+        request.param(tmp_path / "log")({"x": 0}, step)
+    return lambda: request.param(tmp_path / "log")
+
+
+def test_a_second_run_is_refused_on_all_ranks_until_it_rewinds(tmp_path, used_sink):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def rank(comm):
+        comm = Counting(comm)
+        other = Recorder()
+        metrics = rlm.Metrics(comm=comm)
+        logger = rlm.Logger(metrics, [other, used_sink()] if comm.rank == 0 else [])
+        metrics.add({"x": comm.rank})
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"step 200.*rewind\(-1\).*state.*another path"):
+                logger.log(100)
+        assert (comm.calls, other.events) == (2, [])
+        if comm.rank == 0:
+            assert contents() == before
+        logger.rewind(-1)
+        return logger.log(100)["x"]
+
+    before = contents()
+    assert run_ranks(rank, 2) == [0.5, 0.5]
+
+
+def test_a_write_does_not_hide_another_run_nor_count_as_one(used_sink):
+    logger = rlm.Logger(rlm.Metrics(), [used_sink()])
+    logger.write({"config": 1}, 0)
+    logger.write({"eval": 1}, 900)
+    with pytest.raises(ValueError, match="up to step 200"):
+        logger.log(100)
+    assert [logger.log(step)["iteration"] for step in (200, 10)] == [0, 1]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_may_not_log_behind_its_original(used_sink, duplicate):
+    logger = rlm.Logger(rlm.Metrics(), [used_sink()])
+    logger.log(300)
+    twin = duplicate(logger)
+    logger.log(500)
+    with pytest.raises(ValueError, match="up to step 500"):
+        twin.log(400)
+    assert twin.log(600)["iteration"] == 1
+
+
+def test_a_first_log_into_a_file_that_cannot_be_continued_fails_every_rank(tmp_path):
+    (tmp_path / "monitor.csv").write_text("r,l,t\n")
+
+    def rank(comm):
+        rlm.Logger(rlm.Metrics(comm=comm), [rlm.CSV(tmp_path / "monitor.csv")]).log(1)
+
+    assert "none of its columns" in str(shared_error(rank, 2))
+
+
+def test_a_sink_that_calls_back_and_then_fails_gets_its_row_again():
+    def sink(row, step):
+        logger.state_dict()
+        recorder(row, step)
+
+    recorder = Recorder(DISK_FULL)
+    logger = rlm.Logger(rlm.Metrics(), [sink])
+    with pytest.warns(UserWarning, match="No space left"):
+        logger.write({}, 1)
+    recorder.error = None
+    logger.write({}, 2)
+    assert recorder.events == [1, 2]

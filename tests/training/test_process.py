@@ -1,12 +1,21 @@
 """What a real process reports about itself."""
 
+import os
 import sys
-import types
 
 import pytest
 
 import rlmetrics as rlm
-from tests.support import free_port, need_installed, run, run_together
+from tests.support import (
+    CutOffComm,
+    free_port,
+    mpiexec,
+    need_installed,
+    needs_mpi,
+    run,
+    run_together,
+    torchrun,
+)
 
 AFTER_EXEC = """
 import os, sys
@@ -16,23 +25,22 @@ os.execv(sys.executable, [sys.executable, "-c", code])
 """
 
 AMONG_JAX_PROCESSES = """
-import sys, warnings
+import sys
 import jax
 from jax._src import xla_bridge
 import rlmetrics as rlm
 
-with warnings.catch_warnings(record=True) as caught:
-    warnings.simplefilter("always", UserWarning)
+rlm.Logger(rlm.Metrics(), [])
+address = f"127.0.0.1:{sys.argv[1]}"
+jax.distributed.initialize(
+    address, 2, int(sys.argv[2]), cluster_detection_method="deactivate",
+    coordinator_bind_address=address,
+)
+try:
     rlm.Logger(rlm.Metrics(), [])
-    assert not caught
-    address = f"127.0.0.1:{sys.argv[1]}"
-    jax.distributed.initialize(
-        address, 2, int(sys.argv[2]), cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-    )
-    rlm.Logger(rlm.Metrics(), [])
+except ValueError as error:
+    print(error)
 assert not xla_bridge.backends_are_initialized()
-print(caught[-1].message)
 """
 
 
@@ -41,16 +49,42 @@ def test_the_peak_memory_is_not_that_of_the_launcher():
     assert 1e7 < int(run(sys.executable, "-c", AFTER_EXEC)) < 2e8
 
 
-def test_a_forgotten_communicator_warns_if_jax_counts_several_processes(monkeypatch):
-    module = types.SimpleNamespace(global_state=types.SimpleNamespace(num_processes=2))
-    monkeypatch.setitem(sys.modules, "jax._src.distributed", module)
-    with pytest.warns(UserWarning, match="JAX has 2 processes"):
-        rlm.Logger(rlm.Metrics(), [])
-
-
-def test_a_forgotten_communicator_warns_among_jax_processes():
+@pytest.mark.distributed
+def test_a_forgotten_communicator_is_refused_among_jax_processes():
     need_installed("jax")
     command = sys.executable, "-c", AMONG_JAX_PROCESSES, free_port()
     for code, out, err in run_together([(*command, rank) for rank in range(2)]):
         assert code == 0, err
         assert "JAX has 2 processes" in out
+
+
+@pytest.mark.parametrize(
+    "variable", ["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"]
+)
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda comm: rlm.Logger(rlm.Metrics(comm=comm), []),
+        lambda comm: rlm.Checkpoints("run", print, comm=comm),
+    ],
+    ids=["Logger", "Checkpoints"],
+)
+def test_under_a_launcher_a_communicator_must_be_named(monkeypatch, variable, build):
+    monkeypatch.setenv(variable, "1")
+    build(None)
+    monkeypatch.setenv(variable, "4")
+    build(rlm.LocalComm())
+    build(CutOffComm(0, 4))
+    with pytest.raises(ValueError, match=rf"{variable}=4.*LocalComm\(\)"):
+        build(None)
+
+
+@pytest.mark.distributed
+@pytest.mark.parametrize(
+    ("launcher", "package"), [pytest.param(mpiexec, "mpi4py", marks=needs_mpi), (torchrun, "torch")]
+)
+def test_real_launchers_are_noticed_before_any_file(tmp_path, launcher, package):
+    need_installed(package)
+    out = run(*launcher(2, "-m", "tests.jobs.no_communicator_job", tmp_path))
+    assert out.count("no communicator") == 4
+    assert os.listdir(tmp_path) == []

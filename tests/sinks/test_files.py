@@ -1,14 +1,16 @@
-"""What CSV and JSONL both do."""
+"""What CSV and JSONL both do with their files."""
 
 import builtins
 import os
+import sys
+import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import NAN, ROOT, need, needs_permissions
+from tests.support import NAN, ROOT, need, needs_permissions, run
 
 ROWS = [({"a": 1.5, "s": 'é,\n"x"'}, 10), ({"a": 2.5}, 20), ({"a": 3.5, "s": "z"}, 30)]
 
@@ -52,39 +54,6 @@ def test_pandas_reads_a_resumed_log(kind, tmp_path):
     frame = read_with_pandas(kind, path)
     assert list(frame) == ["step", "a", "s", "late/x"]
     assert (list(frame.step), list(frame.a), frame.s[0]) == ([10, 15], [1.5, 0.5], 'é,\n"x"')
-
-
-def test_rewind_destroys_nothing(kind, tmp_path):
-    whole, path = written(kind, tmp_path / "log"), tmp_path / "log"
-    kind(path).rewind(30)
-    assert os.listdir(tmp_path) == ["log"]
-    kind(path).rewind(19)
-    assert path.read_bytes() == written(kind, tmp_path / "one", ROWS[:1])
-    assert path.read_bytes() + (tmp_path / "log.dropped").read_bytes() == whole
-
-
-def test_a_kill_after_any_byte(kind, tmp_path):
-    whole = written(kind, tmp_path / "whole")
-    ends = [len(written(kind, tmp_path / f"first{n}", ROWS[:n])) for n in range(4)]
-    header = len(b"step,a,s\n") if kind is rlm.CSV else 0
-    whole_objects = {end - 1 for end in ends if kind is rlm.JSONL}
-    for cut in sorted(set(range(len(whole))) - {header, *ends, *whole_objects}):
-        path = tmp_path / f"cut{cut}"
-        path.write_bytes(whole[:cut])
-        done = sum(end <= cut for end in ends[1:])
-        with pytest.warns(UserWarning, match="no line end"):
-            assert written(kind, path, ROWS[done:]) == whole
-        start = max(end for end in (header, *ends) if end < cut)
-        assert path.with_suffix(".dropped").read_bytes() == whole[start:cut] + b"\n"
-
-
-def test_an_earlier_first_row_is_appended_with_a_warning(kind, tmp_path):
-    before = written(kind, tmp_path / "log")
-    with pytest.warns(UserWarning, match="ends at step 30") as caught:
-        after = written(kind, tmp_path / "log")
-    assert len(caught) == 1
-    assert after.startswith(before)
-    assert after.count(b"2.5") == 2
 
 
 def test_appending_neither_reads_nor_rewrites(kind, tmp_path):
@@ -139,8 +108,8 @@ def test_a_log_that_was_saved_again_is_continued(kind, tmp_path, save_again):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda text: text.encode("utf-16"), "UTF-16"),
-        (lambda text: text.encode("utf-16-be"), "UTF-16"),
+        (lambda text: text.encode("utf-16"), "not UTF-8"),
+        (lambda text: text.encode("utf-16-be"), "line 1|not UTF-8"),
         (lambda text: text.encode("cp1252"), "not UTF-8"),
         (lambda text: f"My run\n{text.replace('step', 'x')}".encode(), "line 1"),
         (lambda text: f"{text}Total\n{text[:3]}".encode(), "line [46]"),
@@ -173,16 +142,20 @@ def test_format_1_logs_are_continued_as_they_were_written(kind, tmp_path):
     assert continued.startswith(stored)
 
 
-def test_a_rewind_that_fails_can_be_tried_again(kind, tmp_path):
-    whole, sink = written(kind, tmp_path / "log"), kind(tmp_path / "log")
-    with (
-        mock.patch("os.replace", side_effect=OSError("full")),
-        pytest.raises(OSError, match="full"),
-    ):
+@pytest.mark.parametrize("name", ["log", "log.dropped"])
+def test_a_rewind_that_fails_can_be_tried_again(kind, tmp_path, name):
+    def replace(source, target, replace=os.replace):
+        if target.name == name:
+            raise OSError("full")
+        replace(source, target)
+
+    whole = written(kind, tmp_path / "log")
+    sink = kind(tmp_path / "log")
+    with mock.patch("os.replace", replace), pytest.raises(OSError, match="full"):
         sink.rewind(10)
-    assert (tmp_path / "log").read_bytes() == whole
+    assert ((tmp_path / "log").read_bytes(), os.listdir(tmp_path)) == (whole, ["log"])
     sink.rewind(10)
-    assert (tmp_path / "log").read_bytes() + (tmp_path / "log.dropped").read_bytes() == whole
+    assert list(read_with_pandas(kind, tmp_path / "log.dropped").step) == [20, 30]
 
 
 @needs_permissions
@@ -204,3 +177,76 @@ def test_a_refused_chmod_blocks_no_row_and_shows_no_secret(kind, tmp_path):
         sink({"late": 7.5}, 20)
     assert b"7.5" in (tmp_path / "log").read_bytes()
     assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o600, 0o600]
+
+
+def test_each_rewind_makes_a_file_that_reads_as_the_log_does(kind, tmp_path):
+    path = tmp_path / "log"
+    written(kind, path)
+    sink = kind(path)
+    sink.rewind(30)
+    assert os.listdir(tmp_path) == ["log"]
+    sink.rewind(19)
+    sink({"late": 7}, 40)
+    sink({"a": 4.5}, 15)
+    with open(path, "ab") as file:
+        file.write(b'50,"{')
+    with pytest.warns(UserWarning, match="not whole"):
+        sink.rewind(15)
+    first = read_with_pandas(kind, tmp_path / "log.dropped")
+    second = read_with_pandas(kind, tmp_path / "log.dropped.1")
+    assert (list(first.step), list(first.a), first.s[1]) == ([20, 30], [2.5, 3.5], "z")
+    assert (list(second.step), list(second.late)) == ([40], [7])
+    assert (tmp_path / "log.dropped.2").read_bytes().endswith(b'50,"{')
+    assert list(read_with_pandas(kind, path).step) == [10, 15]
+
+
+def test_a_resume_after_a_kill_at_any_byte_of_a_row(kind, tmp_path):
+    whole = written(kind, tmp_path / "whole")
+    ends = [len(written(kind, tmp_path / f"first{n}", ROWS[:n])) for n in range(4)]
+    for cut in range(whole.index(b"10"), len(whole)):
+        path = tmp_path / f"cut{cut}"
+        path.write_bytes(whole[:cut])
+        done = sum(end <= cut for end in ends[1:])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not whole")
+            kind(path).rewind(10 * done)
+        assert written(kind, path, ROWS[done:]) == whole
+
+
+def test_a_sink_alone_takes_earlier_steps(kind, tmp_path):
+    written(kind, tmp_path / "log")
+    written(kind, tmp_path / "log")
+    assert list(read_with_pandas(kind, tmp_path / "log").step) == [10, 20, 30] * 2
+
+
+@needs_permissions
+def test_a_rewrite_keeps_the_owner_and_the_group_where_it_may(kind, tmp_path):
+    path = tmp_path / "log"
+    written(kind, path)
+    is_root = os.geteuid() == 0
+    owner = (1234, 5678) if is_root else (os.geteuid(), max(os.getgroups(), default=os.getegid()))
+    os.chown(path, *owner)
+    kind(path)({"late": 1}, 40)
+    kind(path).rewind(10)
+    assert [(file.stat().st_uid, file.stat().st_gid) for file in tmp_path.iterdir()] == [owner] * 2
+
+
+@needs_permissions
+def test_a_pipe_takes_rows(kind):
+    reading, writing = os.pipe()
+    sink = kind(f"/dev/fd/{writing}")
+    sink({"a": 1}, 1)
+    sink({"a": 2}, 2)
+    os.close(writing)
+    with open(reading) as pipe:
+        lines = pipe.read().splitlines()
+    assert lines in (["step,a", "1,1", "2,2"], ['{"step": 1, "a": 1}', '{"step": 2, "a": 2}'])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
+@pytest.mark.parametrize("case", ["stored line", "text", "array", "quotes"])
+def test_huge_lines_under_a_cap_on_memory(kind, tmp_path, case):
+    job = sys.executable, "-m", "tests.jobs.huge_line_job", kind.__name__, case, tmp_path / "log"
+    outcome = run(*job, timeout=60)
+    assert ("continued" if case == "quotes" else "64 MiB") in outcome

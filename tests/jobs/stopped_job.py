@@ -1,13 +1,12 @@
 """Runs that real signals stop at chosen moments. Each is a fork of this process, so it is cheap.
 
-python -m tests.training.stopped_job runs FOLDER STOPS
-python -m tests.training.stopped_job folders FOLDER
+python -m tests.jobs.stopped_job runs FOLDER STOPS
+python -m tests.jobs.stopped_job folders FOLDER
 """
 
 import collections
 import itertools
 import json
-import os
 import random
 import shutil
 import signal
@@ -121,7 +120,9 @@ def folders(folder):
             assert text_of(after) in ((text_of(before), text) if killed else (text,))
             yield after
             checkpoints(after, "last").save(step)
-            assert (text_of(after), len(os.listdir(after))) == ("last", 1)
+            assert (text_of(after), list(after.glob(".*"))) == ("last", [])
+            if step == 1:  # It was another run's.
+                assert "old" in {path.read_text() for path in after.glob("*.dropped*/a")}
             shutil.rmtree(after)
             if not killed:
                 return

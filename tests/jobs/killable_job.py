@@ -1,5 +1,7 @@
-"""A deterministic MPI run that resumes: python -m tests.training.killable_job FOLDER [KILL AT]."""
+"""A deterministic MPI run that resumes: python -m tests.jobs.killable_job FOLDER [KILL AT]."""
 
+import builtins
+import io
 import json
 import os
 import signal
@@ -10,29 +12,33 @@ import numpy as np
 from mpi4py import MPI
 
 import rlmetrics as rlm
-from rlmetrics.sinks import _files as files
+from tests.support.interrupts import handler_at
 
 folder, comm = Path(sys.argv[1]), MPI.COMM_WORLD
 kill, kill_step = (sys.argv[2], int(sys.argv[3])) if len(sys.argv) > 2 else (None, None)
 step = 0
 
 
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def die_if(point):
     if (kill, kill_step) == (point, step):
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
 
-def append_in_halves(path, data, append=files.append):
-    append(path, data[: len(data) // 2])
-    die_if(f"mid{path.suffix}")
-    append(path, data[len(data) // 2 :])
+class FileInHalves(io.FileIO):
+    def write(self, data):
+        half = super().write(data[: len(data) // 2])
+        die_if(f"mid{Path(self.name).suffix}")
+        return half + super().write(data[half:])
 
 
-def read_in_halves(path, spans, read=files._read):
-    for data in read(path, spans):
-        yield data[: len(data) // 2]
-        die_if("mid.dropped")
-        yield data[len(data) // 2 :]
+def open_in_halves(path, mode="r", *arguments, real_open=open, **options):
+    if mode in ("ab", "wb"):
+        return FileInHalves(path, mode)
+    return real_open(path, mode, *arguments, **options)
 
 
 def replace(source, target, replace=os.replace):
@@ -42,10 +48,12 @@ def replace(source, target, replace=os.replace):
 
 def write(path):
     states = {"step": step, "logger": logger.state_dict(), "normalizer": normalizer.state_dict()}
-    files.append(path, json.dumps(states).encode())
+    with open(path, "wb") as file:
+        file.write(json.dumps(states).encode())
 
 
-files.append, files._read, os.replace = append_in_halves, read_in_halves, replace
+builtins.open = open_in_halves
+os.replace = replace
 rules = {
     "return": rlm.Window(7),
     "steps": rlm.Lifetime(),
@@ -56,7 +64,11 @@ metrics, normalizer = rlm.Metrics(rules, comm=comm), rlm.Normalizer((), comm=com
 sinks = [rlm.CSV(folder / "log.csv"), rlm.JSONL(folder / "log.jsonl")]
 checkpoints = rlm.Checkpoints(folder, write, suffix=".ckpt", comm=comm)
 
-with rlm.Logger(metrics, sinks) as logger:
+logger = rlm.Logger(metrics, sinks)
+
+
+def train():
+    global step
     if latest := checkpoints.latest():
         saved = json.loads(latest.read_text())
         step = saved["step"]
@@ -79,3 +91,10 @@ with rlm.Logger(metrics, sinks) as logger:
             logger.log(step)
         if should_save(step):
             checkpoints.save(step)
+    logger.close()
+
+
+if kill == f"random{comm.rank}":
+    handler_at(kill_step, die, train)
+else:
+    train()
