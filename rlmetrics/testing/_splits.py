@@ -126,9 +126,12 @@ def _compare(
         except AssertionError as error:
             raise AssertionError("\n".join([*lines.values(), str(error)])) from error.__cause__
         for rank, got in enumerate(results):
-            for path, here, there in _differences(got, wanted, tolerance):
-                line = f"{_describe(split)}, {here} on rank {rank}, but {there} in one process."
-                lines.setdefault(path, line)
+            for path, here, there, element in _differences(got, wanted, tolerance):
+                lines.setdefault(
+                    path,
+                    f"{_describe(split)}, {_place(path)}{element} is {here} on rank {rank}, "
+                    f"but {there} in one process.",
+                )
                 if len(lines) > _SCREENFUL:
                     lines[path] = "More keys differ."
                     raise AssertionError("\n".join(lines.values()))
@@ -182,8 +185,7 @@ def _unevenness(split: Split) -> tuple[int, int, Split]:
 
 def _ways_to_split(rows: int, size: int) -> set[Split]:
     """All splits if they are few; otherwise the even one, the extreme ones and some by chance."""
-    number_of_splits = math.comb(rows + size - 1, size - 1)
-    if number_of_splits <= _FEW_SPLITS:
+    if math.comb(rows + size - 1, size - 1) <= _FEW_SPLITS:
         all_cuts = itertools.combinations_with_replacement(range(rows + 1), size - 1)
         return {_split_at(cuts, rows) for cuts in all_cuts}
     found = {tuple(split_evenly(rows, size)), *_extreme_splits(rows, size)}
@@ -315,8 +317,9 @@ class Difference(NamedTuple):
     """A key at which two results differ."""
 
     path: AnyPath
-    got: str  # Such as "'loss' at [3] is 2.5".
+    got: str
     wanted: str
+    element: str = ""  # Such as " at [3]".
 
 
 def _plain_result(value: Any, path: AnyPath = ()) -> Result:
@@ -353,7 +356,7 @@ def _stacked(items: list[Result]) -> Result:
 def _has_value(result: Result) -> bool:
     """Whether it has a string, or a number other than NaN."""
     if isinstance(result, dict):
-        return any(map(_has_value, result.values()))
+        return _has_value(list(result.values()))
     if isinstance(result, list):
         return any(map(_has_value, result))
     if isinstance(result, np.ndarray):
@@ -372,11 +375,7 @@ def _differences(
     elif _has_rows(got) and _has_rows(wanted):
         yield from _in_dicts(_by_row(got), _by_row(wanted), tolerance, path)
     elif type(got) is not type(wanted) or got != wanted:  # Only strings and None can be equal.
-        yield _difference(path, _show(got), _show(wanted))
-
-
-def _difference(path: AnyPath, got: str, wanted: str) -> Difference:
-    return Difference(path, f"{_place(path)} is {got}", wanted)
+        yield Difference(path, _show(got), _show(wanted))
 
 
 def _has_rows(value: Result) -> TypeGuard[list[Result] | Array]:
@@ -392,12 +391,12 @@ def _by_row(rows: list[Result] | Array) -> dict[int, Result]:
 def _in_dicts(
     got: dict[Any, Result], wanted: dict[Any, Result], tolerance: Tolerance, path: AnyPath
 ) -> Iterator[Difference]:
-    for key in {**wanted, **got}:
+    for key in wanted | got:
         below = (*path, key)
         if key not in got:
-            yield _difference(below, "missing", _show(wanted[key]))
+            yield Difference(below, "missing", _show(wanted[key]))
         elif key not in wanted:
-            yield _difference(below, _show(got[key]), "missing")
+            yield Difference(below, _show(got[key]), "missing")
         else:
             yield from _differences(got[key], wanted[key], tolerance, below)
 
@@ -407,11 +406,11 @@ def _in_arrays(
 ) -> Iterator[Difference]:
     """Yield the first element that differs, if any does."""
     if got.shape != wanted.shape:
-        yield _difference(path, _show(got), _show(wanted))
+        yield Difference(path, _show(got), _show(wanted))
         return
     for index in np.argwhere(~_agree(got, wanted, tolerance))[:1].tolist():
-        place = f"{_place(path)} at {index}" if index else _place(path)
-        yield Difference(path, f"{place} is {got.item(*index)!r}", repr(wanted.item(*index)))
+        element = f" at {index}" if index else ""
+        yield Difference(path, repr(got.item(*index)), repr(wanted.item(*index)), element)
 
 
 def _agree(got: Array, wanted: Array, tolerance: Tolerance) -> Array:

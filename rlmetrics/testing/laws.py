@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from rlmetrics.reducers.base import Reducer
 _SAMPLE_SIZES = (3, 4, 7, 20, 150, 3000)
 _ROUNDING = 1e-9
 _MAY_BE_ROUNDED = (float, np.floating, np.ndarray)
+
+# Values, their weights, and the two places at which they are cut into three parts.
+_Sample = tuple[Array, Array | None, list[int]]
 
 
 def check_communicator(comm: Communicator) -> None:
@@ -91,18 +94,6 @@ def _read_domain(values: Values) -> Array:
     return domain
 
 
-class _Sample(NamedTuple):
-    """Values with their weights, and the two places at which they are cut into three parts."""
-
-    values: Array
-    weights: Array | None
-    cuts: list[int]
-
-    def parts(self) -> Iterator[tuple[Array, Array | None]]:
-        weights = [None] * 3 if self.weights is None else np.split(self.weights, self.cuts)
-        return zip(np.split(self.values, self.cuts), weights)
-
-
 def _samples(domain: Array | None) -> Iterator[_Sample]:
     random = np.random.default_rng(0)
     for size in _SAMPLE_SIZES:
@@ -114,11 +105,11 @@ def _samples(domain: Array | None) -> Iterator[_Sample]:
                 cuts = sorted(random.choice(size - 1, 2, replace=False) + 1)
                 if domain is None:
                     positive = np.abs(signed) + 1
-                    yield _Sample(signed, weights, cuts)
-                    yield _Sample(-positive, weights, cuts)
-                    yield _Sample(positive, weights, cuts)
+                    yield signed, weights, cuts
+                    yield -positive, weights, cuts
+                    yield positive, weights, cuts
                 else:
-                    yield _Sample(random.choice(domain, size), weights, cuts)
+                    yield random.choice(domain, size), weights, cuts
 
 
 class _ReducerLaws:
@@ -126,12 +117,13 @@ class _ReducerLaws:
 
     def __init__(self, reducer: Reducer, sample: _Sample) -> None:
         self._reducer = reducer
-        self._sample = sample
+        self._values, self._weights, cuts = sample
+        weights = [None] * 3 if self._weights is None else np.split(self._weights, cuts)
+        self._parts = list(zip(np.split(self._values, cuts), weights))
 
     def check(self) -> None:
-        values = self._sample.values
-        whole = self._call("partial", values, self._sample.weights)
-        first, second, third = [self._call("partial", *part) for part in self._sample.parts()]
+        whole = self._call("partial", self._values, self._weights)
+        first, second, third = [self._call("partial", *part) for part in self._parts]
 
         self._call("result", self._reducer.empty())
         self._require_same("identity", self._merge(self._reducer.empty(), whole), whole)
@@ -142,8 +134,8 @@ class _ReducerLaws:
         self._require_same("associativity", from_the_right, from_the_left)
 
         self._require_same("split invariance", from_the_left, whole)
-        if self._sample.weights is None:
-            with_weights_of_one = self._call("partial", values, np.ones(len(values)))
+        if self._weights is None:
+            with_weights_of_one = self._call("partial", self._values, np.ones(len(self._values)))
             self._require_same("split invariance", with_weights_of_one, whole)
 
         saved = decode(json.loads(json.dumps(self._encode(first))))
@@ -157,7 +149,7 @@ class _ReducerLaws:
         now = 0
         driver = Metrics({"x": self._reducer}, clock=lambda: now)
         worker = Metrics({"x": self._reducer}, clock=lambda: now)
-        for values, weights in self._sample.parts():
+        for values, weights in self._parts:
             worker.add({"x": values}, weight=weights)
             driver.merge(worker.drain())
         now = 1  # Over one second, a rate is its sum.
@@ -169,8 +161,7 @@ class _ReducerLaws:
         got = self._call("result", partial)
         wanted = self._call("result", reference)
         if not _same(got, wanted, _ROUNDING):
-            values = describe(self._sample.values)
-            raise self._broken(law, f"{got!r} is not {wanted!r}, for {values}")
+            raise self._broken(law, f"{got!r} is not {wanted!r}, for {describe(self._values)}")
 
     def _merge(self, left: object, right: object) -> object:
         return self._call("merge", left, right)
@@ -186,8 +177,7 @@ class _ReducerLaws:
         try:
             return encode(partial)
         except TypeError as error:
-            message = f"{self._reducer!r} breaks the state round trip: {error}"
-            raise AssertionError(message) from None
+            raise self._broken("the state round trip", str(error).rstrip(".")) from None
 
     def _broken(self, law: str, detail: str) -> AssertionError:
         return AssertionError(f"{self._reducer!r} breaks the law of {law}: {detail}.")

@@ -58,10 +58,12 @@ def saved(observed: Observed, checksum: str) -> Observed:
     return observed._replace(marks=joined(observed.marks, {checksum: _SAVED}))
 
 
-def rolled_back(observed: Observed, earlier: Moments) -> Observed:
-    """Go back to the moments that it had earlier."""
-    snapshots = [snapshot for snapshot in observed.snapshots if snapshot[1]._seen <= earlier._seen]
-    return Observed(earlier, observed.marks, snapshots)
+def rolled_back(observed: Observed, origin: str, checksum: str, earlier: Moments) -> Observed:
+    """Go back to the moments of a state that it has marked, and to the marks that came before."""
+    names = list(observed.marks)
+    marks = {name: observed.marks[name] for name in names[: names.index(checksum)]}
+    snapshots = [snapshot for snapshot in observed.snapshots if snapshot[0] in marks]
+    return Observed(earlier, marks | {origin: earlier._seen}, snapshots)
 
 
 def joined(first: Marks, second: Marks) -> Marks:

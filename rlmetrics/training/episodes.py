@@ -137,7 +137,8 @@ class Episodes:
 
         Args:
             reward: Rewards of shape (n,) or (n, 1), or a nested dict of such terms, which may come
-                straight from Gymnasium's infos, with their `_key` masks. NaN makes a return NaN.
+                straight from Gymnasium's infos, with their `_key` masks. NaN makes a return NaN,
+                but is skipped in a term.
             terminated: Bools, or 0 and 1, of shape (n,) or (n, 1). For Stable-Baselines3, `dones`.
             truncated: The same, for episodes that were cut short. Without it, they are read from
                 `TimeLimit.truncated` in `infos`.
@@ -297,14 +298,13 @@ class Episodes:
         return any(pattern.fullmatch(name) for pattern in self._ignore)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state if "_table" in state else _migrated(state))
+        vars(self).update(state if "_table" in state else _migrated(state.copy()))
         # The arrays may be the original's, or read-only as Ray hands them out.
         self._table = {column: array.copy() for column, array in self._table.items()}
 
 
 def _migrated(state: dict[str, Any]) -> dict[str, Any]:
     """Read the attributes of a pickle of rlmetrics 0.3 or earlier, which had no table."""
-    state = {name: value for name, value in state.items() if name != "_warned"}
     table = {("reward", path): sums for path, sums in state.pop("_sums").items()}
     table[LENGTH] = state.pop("_steps") - state.pop("_starts")
     table[LENGTH][state.pop("_resetting")] = -1

@@ -356,8 +356,8 @@ class Normalizer:
             shared = _encoded(self._shared)
             state = states.seal("Normalizer", self._comm, shared=shared, local=local, extra={})
             if has_new:  # Whoever loads it has a copy, whose origin is the checksum.
-                origin = state["checksum"]
-                self._new = {path: _copies.saved(new, origin) for path, new in self._new.items()}
+                checksum = state["checksum"]
+                self._new = {path: _copies.saved(new, checksum) for path, new in self._new.items()}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -388,13 +388,14 @@ class Normalizer:
                 f"not for {_like_observation(self._shapes)}."
             )
         new = _decoded(state["local"]) or self._nothing()
-        origin = state["checksum"]
+        checksum = state["checksum"]
         with self._lock.not_nested():
-            for path, before in self._unshared().items():
-                if origin in before.marks:  # Its own state, so it still knows its copies.
+            for path, before in self._new.items():
+                if checksum in before.marks:  # Its own state, so it still knows its copies.
                     shared[path] = self._shared[path]._replace(moments=shared[path].moments)
-                    new[path] = _copies.rolled_back(before, new[path].moments)
-                new[path] = _copies.marked(new[path], origin)
+                    earlier = new[path].moments
+                    new[path] = _copies.rolled_back(before, self._origin, checksum, earlier)
+                new[path] = _copies.marked(new[path], checksum)
             if state["size"] == 1 < self._comm.size:
                 shared = _together(shared, new)
                 new = self._nothing()

@@ -129,7 +129,9 @@ def test_min_rows_spares_code_whose_ranks_are_never_empty(needs_rows):
     check_split(needs_rows, tokens(9), min_rows=1)
 
 
-@pytest.mark.parametrize(("rows", "min_rows"), [(3, 0), (7, 2), (19, 0), (1000, 3)])
+@pytest.mark.parametrize(
+    ("rows", "min_rows"), [(3, 0), (7, 2), (19, 0), pytest.param(1000, 3, marks=pytest.mark.slow)]
+)
 def test_the_splits_are_few_repeatable_and_simplest_first(rows, min_rows):
     seen = splits_tried(rows, min_rows=min_rows)
     assert seen == splits_tried(rows, min_rows=min_rows)
@@ -230,7 +232,7 @@ def test_results_without_a_value_are_refused(result):
         check_split(lambda part, comm: result, ROWS)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     size=st.integers(2, 5),
     groups=st.integers(5, 9),

@@ -210,6 +210,25 @@ def test_a_workers_own_values_reach_the_driver_by_way_of_a_copy(duplicate):
     assert_has(driver, 1, 2, 3, 5)
 
 
+def test_a_driver_and_its_worker_go_back_to_their_own_states_together():
+    driver, worker = having(1), having(2)
+    states = driver.state_dict(), worker.state_dict()
+    for value in (3, 4, 5):
+        driver.merge(given_more(worker, value).drain())
+        assert_has(driver, 1, 2, value)
+        driver.load_state_dict(states[0])
+        worker.load_state_dict(states[1])
+
+
+def test_a_state_that_is_loaded_twice_still_counts_once():
+    driver, worker = having(1, 2), having()
+    for value in (3, 4):
+        worker.load_state_dict(driver.state_dict())
+        given_more(worker, value)
+    driver.merge(worker.drain())
+    assert_has(driver, 1, 2, 4)
+
+
 def test_workers_that_chance_to_see_the_same_all_count():
     driver = having()
     for worker in (having(1, 2), having(1, 2)):
