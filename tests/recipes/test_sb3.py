@@ -8,6 +8,7 @@ import pytest
 import rlmetrics as rlm
 from tests.recipes.page import logged
 from tests.support import ROOT, need, needs_process_groups, run
+from tests.support.logs import read_csv
 
 gym = need("gymnasium")
 torch = need("torch")
@@ -127,10 +128,13 @@ def test_videos_and_hparams_reach_the_models_writers_only(tmp_path):
     assert {"hparams", "video"}.isdisjoint(rows[-1])
 
 
-def test_a_video_that_does_not_exclude_csv_costs_only_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="leaves out"):
-        small_model("PPO", pendulums()).learn(128, [log_to_csv(), RecordMedia(exclude="stdout")])
-    assert_episodes_are_the_models(logged(tmp_path)[-2:])
+def test_a_video_that_does_not_exclude_csv_does_not_stop_the_log(tmp_path):
+    small_model("PPO", pendulums()).learn(128, [log_to_csv(), RecordMedia(exclude="stdout")])
+    rows = read_csv(tmp_path / "run/progress.csv")
+    assert [(row["step"], row["episode/length"]) for row in rows[1:]] == [
+        ("64", "5.0"),
+        ("128", "5.0"),
+    ]
 
 
 @ppo_and_sac
