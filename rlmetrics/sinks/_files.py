@@ -281,33 +281,36 @@ class TextSink(FileSink):
             f"{advice}, or log to another path."
         )
 
-    def _check_size(self, size: int) -> None:
-        if size > LONGEST_LINE:
-            raise ValueError(
-                f"A line of {self._path} may have at most 64 MiB, and this row needs more. Log a "
-                "summary such as Stats or Quantiles, or save the large value in a file of its own."
-            )
-
-    def _check_values(self, row: Row) -> None:
-        """Refuse a row that is far too long, before its text takes much memory."""
-        size = 0
-        for value in row.values():
-            if isinstance(value, str):
-                size += len(value)
-            elif isinstance(value, np.ndarray) and value.size > _CHUNK:
-                for start in range(0, value.size, _CHUNK):
-                    size += len(str(value.flat[start : start + _CHUNK].tolist()))
-                    self._check_size(size)
-        self._check_size(size)
-
     def _encode(self, text: str) -> bytes:
         line = to_utf8(text) + self._line_end
-        self._check_size(len(line))
+        check_line_size(len(line))
         return line
 
     def _append(self, lines: bytes) -> None:
         append(self._path, self._missing_end + lines)
         self._missing_end = b""
+
+
+def check_line_size(size: int) -> None:
+    """Refuse a line that could not be read again."""
+    if size > LONGEST_LINE:
+        raise ValueError(
+            "A row of a CSV or JSONL file may have at most 64 MiB, and this one needs more. Log a "
+            "summary such as Stats or Quantiles, or save the large value in a file of its own."
+        )
+
+
+def check_row_size(row: Row) -> None:
+    """Refuse a row whose large values alone overfill a line, before their text takes memory."""
+    size = 0
+    for value in row.values():
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, np.ndarray) and value.size > _CHUNK:
+            for start in range(0, value.size, _CHUNK):
+                size += len(str(value.flat[start : start + _CHUNK].tolist()))
+                check_line_size(size)
+    check_line_size(size)
 
 
 def line_end_of(data: bytes) -> bytes:

@@ -19,6 +19,8 @@ from rlmetrics.sinks._files import (
     Label,
     TextSink,
     append,
+    check_line_size,
+    check_row_size,
     fresh_temporary,
     line_end_of,
     write_whole,
@@ -66,9 +68,7 @@ class _Line(NamedTuple):
         """Tell a blank line, a row of empty cells or a comment from a title, a header or a row."""
         if or_comment and not self.is_torn and _COMMENT.fullmatch(self.data):
             return True
-        if self.cells:
-            return not any(map(str.strip, self.cells))
-        return not self.data.lstrip("\ufeff\r\n".encode())
+        return bool(self.cells) and not any(map(str.strip, self.cells))
 
     def step_column(self) -> int | None:
         """Return the column of the step, if this line can be a header."""
@@ -101,7 +101,7 @@ class _Table:
             ours = _guard(name.strip(), separator)
             if ours != name and not name.startswith("'") and not header.has_in_quotes(name):
                 self.stand_ins[ours] = name
-        self._placed: tuple[list[str], list[int]] = [], []  # Most rows have the last one's keys.
+        self._last_columns: dict[tuple[str, ...], list[int]] = {}  # Under the last row's keys.
 
     def is_row(self, line: _Line) -> bool:
         # Unless the step comes first, a "#" may just as well start a row's first cell.
@@ -120,10 +120,10 @@ class _Table:
             if not is_text or line.has_in_quotes(line.cells[self.step_column]):
                 self.marks[column] = match["mark"]
 
-    def place(self, keys: list[str]) -> tuple[list[int], list[str]]:
+    def place(self, keys: tuple[str, ...]) -> tuple[list[int], list[str]]:
         """Return the column of each key, and the names that the header must gain first."""
-        if keys == self._placed[0]:
-            return self._placed[1], []
+        if keys in self._last_columns:
+            return self._last_columns[keys], []
         spellings: dict[str, None] = {}
         for key in keys:
             name = _guard(to_utf8(key).decode().replace("\0", _DAMAGE), self.separator)
@@ -143,7 +143,7 @@ class _Table:
                 columns.append(len(self.names) + len(new_names))
                 new_names.append(name)
         if not new_names:
-            self._placed = keys, columns
+            self._last_columns = {keys: columns}
         return columns, new_names
 
     def format_name(self, name: str) -> str:
@@ -200,9 +200,9 @@ class CSV(TextSink):
     _table: _Table | None  # Set whenever the file is read. None if it has no header yet.
 
     def _write(self, row: Row, step: int) -> None:
-        self._check_values(row)
+        check_row_size(row)
         table = self._table or _Table(",", _Line(0, b"", ["step"], False), step_column=0)
-        columns, new_names = table.place(list(row))
+        columns, new_names = table.place(tuple(row))
         cells = [""] * (len(table.names) + len(new_names))
         cells[table.step_column] = str(step)
         for column, value in zip(columns, row.values()):
@@ -243,7 +243,7 @@ class CSV(TextSink):
                 more = added
                 is_below = True
             data = line.data.rstrip(b"\r\n") + to_utf8(more) + line_end_of(line.data)
-            self._check_size(len(data))
+            check_line_size(len(data))
             yield data
 
     def _parse(self) -> Iterator[tuple[bytes, Label]]:
@@ -335,7 +335,7 @@ class CSV(TextSink):
         while True:
             number = reader.line_num + 1
             try:
-                cells = next(reader)
+                cells = next(reader) or [""]
             except StopIteration:
                 return
             except _csv.Error:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 
 from rlmetrics._base.checks import whole_number
-from rlmetrics.sinks._files import LINE_ENDS, Label, TextSink
+from rlmetrics.sinks._files import LINE_ENDS, Label, TextSink, check_row_size
 from rlmetrics.sinks._rows import Row, as_json
 
 
@@ -29,7 +29,7 @@ class JSONL(TextSink):
     """
 
     def _write(self, row: Row, step: int) -> None:
-        self._check_values(row)
+        check_row_size(row)
         self._append(self._encode(json.dumps(as_json({"step": step, **row}))))
 
     def _parse(self) -> Iterator[tuple[bytes, Label]]:

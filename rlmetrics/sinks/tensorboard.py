@@ -79,9 +79,9 @@ class TensorBoard(FileSink):
             if fields := _summary_value(as_cell(value)):
                 values.append({"tag": self._tag(name, kind=next(iter(fields))), **fields})
         data = _framed(step=step, summary={"value": values})
-        self._file = self._file or self._next_file()
-        if not self._file.exists() or self._file.stat().st_size == 0:
+        if self._file is None or not self._file.exists() or self._file.stat().st_size == 0:
             data = self._opening() + data
+        self._file = self._file or self._next_file()
         append(self._file, data)
         self._rewound_to = None
 
@@ -99,7 +99,7 @@ class TensorBoard(FileSink):
         """
         version = _framed(file_version="brain.Event:2")
         if self._rewound_to is not None:
-            step = self._rewound_to + 1
+            step = max(self._rewound_to, self._contents().greatest_step) + 1  # It spares each row.
         elif any(file.is_file() and file.stat().st_size for file in self._path.glob("*tfevents*")):
             return version
         else:
@@ -120,11 +120,7 @@ class TensorBoard(FileSink):
         super()._rewind(step, position)
         if self._rewound_to is not None:  # One marker will serve an earlier rewind too.
             step = min(step, self._rewound_to)
-        # The marker must spare every row that stays.
-        self._rewound_to = max(step, self._contents().greatest_step)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_rewound_to": None}
+        self._rewound_to = step
 
 
 def _module(name: str) -> Any:

@@ -13,6 +13,7 @@ from rlmetrics._base.checks import as_list, check_callable, describe, whole_numb
 from rlmetrics._engine import states
 from rlmetrics._engine.lock import Lock, watch_forks
 from rlmetrics.metrics import Metrics
+from rlmetrics.sinks._files import TextSink, check_row_size
 from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
 from rlmetrics.training._outbox import NO_ROW, ROW_LIMIT, Outbox, QueuedRow
 from rlmetrics.training._process import peak_memory, refuse_under_launcher
@@ -45,6 +46,7 @@ class _Report(NamedTuple):
     history: tuple[int, int | None]  # The iteration and the logged step, which must be the same.
     other_runs: list[tuple[int, str]]  # The greatest step that each sink had, and its name.
     full: OSError | None  # Why a sink has no room for the row.
+    writes_lines: bool  # Whether a sink limits the size of a row.
 
 
 class Logger:
@@ -154,6 +156,8 @@ class Logger:
             largest = max(report.step for report in reports)
             _check_reports(reports, largest)
             row.update(self._build_row(results, nans, self._own_entries(reports, largest)))
+            if reports[0].writes_lines:
+                check_row_size(row)
             return self._progress.with_row(row, largest)._replace(
                 since=now,
                 logged_step=largest,
@@ -186,6 +190,7 @@ class Logger:
             history=(progress.iteration, progress.logged_step),
             other_runs=other_runs,
             full=failure,
+            writes_lines=self._writes_lines(),
         )
 
     def _own_entries(self, reports: list[_Report], step: int) -> Row:
@@ -239,6 +244,8 @@ class Logger:
             self._check_open()
             step = whole_number("step", step, minimum=0)
             flat = plain_row(row)
+            if self._writes_lines():
+                check_row_size(flat)
             self._queue_newest()
             self._make_room()
             self._progress = self._progress.with_row(flat, step)
@@ -407,6 +414,9 @@ class Logger:
     def _active_outboxes(self) -> list[Outbox]:
         """Only rank 0 writes."""
         return self._outboxes if self._metrics._comm.rank == 0 else []
+
+    def _writes_lines(self) -> bool:
+        return any(isinstance(sink, TextSink) for sink in self._sinks)
 
     def _queue_newest(self) -> None:
         """Put the newest row in every outbox. That also finishes a call that was interrupted."""

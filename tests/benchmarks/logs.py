@@ -41,10 +41,11 @@ def bytes_to_rewind(kind, folder, step):
         tracemalloc.stop()
 
 
-def main(megabytes=30):
-    columns = f"Reopening {megabytes} MB, s", "Beside a tenth of that", "Rewinding half, MB"
+def main():
+    columns = "Log, MB", "Reopening, s", "Beside a tenth of that log", "Rewinding half, MB"
     print_header("logs", "Sink", *columns)
-    for kind in (rlm.CSV, rlm.JSONL, rlm.TensorBoard):
+    # TensorBoard's checksum is a loop in Python, which takes minutes while memory is traced.
+    for kind, megabytes in ((rlm.CSV, 30), (rlm.JSONL, 30), (rlm.TensorBoard, 3)):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name, "run")
             step = make_log(kind, folder, megabytes / 10)
@@ -52,8 +53,8 @@ def main(megabytes=30):
             shutil.rmtree(folder)
             step = make_log(kind, folder, megabytes)
             large = seconds_to_reopen(kind, folder, step)
-            peak = bytes_to_rewind(kind, folder, step // 2)
-        print_row(kind.__name__, figure(large), times(large / small), figure(peak / MEGABYTE))
+            peak = bytes_to_rewind(kind, folder, step // 2) / MEGABYTE
+        print_row(kind.__name__, megabytes, figure(large), times(large / small), figure(peak))
 
 
 if __name__ == "__main__":

@@ -447,3 +447,21 @@ def test_a_sink_that_calls_back_and_then_fails_gets_its_row_again():
     recorder.error = None
     logger.write({}, 2)
     assert recorder.events == [1, 2]
+
+
+def test_a_row_too_long_for_a_line_is_refused_before_any_sink_has_it(tmp_path):
+    def rank(comm):
+        other = Recorder()
+        metrics = rlm.Metrics(comm=comm)
+        sinks = [other, rlm.JSONL(tmp_path / "log")] if comm.rank == 0 else []
+        logger = rlm.Logger(metrics, sinks, derive=lambda row: huge)
+        metrics.add({"x": comm.rank})
+        with pytest.raises(ValueError, match="64 MiB"):
+            logger.log(1)
+        if comm.rank == 0:
+            with pytest.raises(ValueError, match="64 MiB"):
+                logger.write(huge, 1)
+        return other.events, metrics.reduce()
+
+    huge = dict.fromkeys(range(65), "x" * 2**20)
+    assert run_ranks(rank, 2) == [([], {"x": 0.5})] * 2
