@@ -38,6 +38,7 @@ __all__ = [
     "NanMoments",
     "Normalizer",
     "Partial",
+    "PerWorker",
     "Quantiles",
     "Rate",
     "Reducer",
@@ -69,16 +70,15 @@ __all__ = [
 
 _EXPORTS = {
     "_base.arrays": ["Values"],
-    "_reduction.partial": ["Partial"],
-    "_reduction.rules": ["Rule"],
-    "_stateful.timer": ["Timer"],
+    "_engine.ledger": ["Partial"],
+    "_engine.rules": ["Rule"],
     "comm.collective": ["allgather_flat", "flatten_lists"],
     "comm.jax": ["JaxComm"],
     "comm.protocol": ["Communicator", "LocalComm"],
     "comm.threads": ["ThreadComm"],
     "comm.torch": ["TorchComm"],
     "intervals": ["Every", "EverySeconds", "contains_multiple", "count_multiples", "split_evenly"],
-    "metrics": ["Metrics"],
+    "metrics": ["Metrics", "Timer"],
     "moments": ["Moments", "NanMoments", "nanmean", "nanmoments", "standardize"],
     "reducers.base": ["Reducer"],
     "reducers.basic": ["Max", "Mean", "Min", "Stats", "Sum"],
@@ -86,6 +86,7 @@ _EXPORTS = {
     "reducers.quantiles": ["Quantiles"],
     "reducers.recent": ["Last", "Window"],
     "reducers.standing": ["Ema", "Lifetime", "Rate"],
+    "reducers.workers": ["PerWorker"],
     "sinks._rows": ["Sink"],
     "sinks.console": ["Console"],
     "sinks.csv": ["CSV"],
@@ -108,9 +109,8 @@ _EXPORTS = {
 
 if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a misspelled name.
     from rlmetrics._base.arrays import Values
-    from rlmetrics._reduction.partial import Partial
-    from rlmetrics._reduction.rules import Rule
-    from rlmetrics._stateful.timer import Timer
+    from rlmetrics._engine.ledger import Partial
+    from rlmetrics._engine.rules import Rule
     from rlmetrics.comm.collective import allgather_flat, flatten_lists
     from rlmetrics.comm.jax import JaxComm
     from rlmetrics.comm.protocol import Communicator, LocalComm
@@ -123,7 +123,7 @@ if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a miss
         count_multiples,
         split_evenly,
     )
-    from rlmetrics.metrics import Metrics
+    from rlmetrics.metrics import Metrics, Timer
     from rlmetrics.moments import Moments, NanMoments, nanmean, nanmoments, standardize
     from rlmetrics.reducers.base import Reducer
     from rlmetrics.reducers.basic import Max, Mean, Min, Stats, Sum
@@ -131,6 +131,7 @@ if TYPE_CHECKING:  # Type checkers see plain imports, and so still report a miss
     from rlmetrics.reducers.quantiles import Quantiles
     from rlmetrics.reducers.recent import Last, Window
     from rlmetrics.reducers.standing import Ema, Lifetime, Rate
+    from rlmetrics.reducers.workers import PerWorker
     from rlmetrics.sinks._rows import Sink
     from rlmetrics.sinks.console import Console
     from rlmetrics.sinks.csv import CSV

@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
-import os
+import functools
+import inspect
+import sys
+import threading
 import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, SupportsInt, TypeVar
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple, SupportsInt, TypeVar, cast
 
-from rlmetrics._base.arrays import Values
-from rlmetrics._base.checks import check_callable, describe
-from rlmetrics._base.compiling import uncompiled
-from rlmetrics._engine import states
+from rlmetrics._base.arrays import Values, uncompiled
+from rlmetrics._base.checks import check_callable, describe, whole_number
+from rlmetrics._engine import states, worker
+from rlmetrics._engine.ledger import Partial, settle
 from rlmetrics._engine.lock import Lock, watch_forks
-from rlmetrics._engine.rules import NONE, Key, KeysBySource
-from rlmetrics._reduction.calls import Call
-from rlmetrics._reduction.ledger import Ledger, with_worker_renamed
-from rlmetrics._reduction.nested_rules import advice_on_rules
-from rlmetrics._reduction.partial import Partial, Source, check_same_rules, new_keys, unpack
-from rlmetrics._reduction.reading import check_step
-from rlmetrics._reduction.rules import Rule, Rules, View, label_of
-from rlmetrics._stateful import pooling, saving, worker
-from rlmetrics._stateful.history import History
-from rlmetrics._stateful.timer import Timer
-from rlmetrics._stateful.worker import Interval, State
+from rlmetrics._engine.rules import NONE, ClashError, Rule, Rules, View, label_of
 from rlmetrics.comm.protocol import Communicator, LocalComm, check_travels, resolve
-from rlmetrics.reducers.base import MERGED_BACK
+from rlmetrics.reducers.base import NO_STEP
 from rlmetrics.trees import Tree, plain_key
 
 T = TypeVar("T")
 N = TypeVar("N")
+F = TypeVar("F", bound=Callable[..., Any])
 
 # The attributes that a copy builds anew. It takes all others along, a subclass's among them.
-_REBUILT = ("_Metrics__state", "_worker_number", "_lock", "_outer_lock")
-
-_COPY_WARNING = (
-    "This Metrics is a copy (a pickle, a deep copy or a forked child's), and drain() returns "
-    "values that it inherited along with its own. A driver that has the inherited ones will count "
-    "them again. Call drain() or reduce() on the original before you copy it, or call drain() on "
-    "the copy before you use it and discard the result."
-)
+_REBUILT = ("_Metrics__state", "_lock", "_outer_lock")
 
 
 class Metrics:
@@ -50,10 +37,9 @@ class Metrics:
 
     Args:
         rules: Reducers by pattern, such as `{"episode/**": Window(100)}`. A rule may also be a dict
-            of reducers, for several views of one key. The first match wins, and these come before
-            the default rules, which are case-sensitive: `min`, `min_*` and `*_min` take the
-            minimum, and likewise for `max`; the rest take the mean. Patterns name leaves, such as
-            `"perf/tokens"`, and are not nested like the data.
+            of reducers, for several views of one key. A pattern with no wildcard also covers the
+            branch of that name, where a dict is nested rules. The first match wins. A key with no
+            rule takes the extreme if its first or last word is min or max, and else the mean.
         comm: The ranks to pool over. None means this process alone.
         clock: Returns the time in seconds, for `Rate` and `timer`.
 
@@ -63,10 +49,6 @@ class Metrics:
     >>> metrics.reduce()
     {'loss': 2.0, 'q': {'max': 7}}
     """
-
-    # These two serve warnings only, and so stand outside the state.
-    _has_added = False  # Whether it has taken in values since it became a copy.
-    _advised_patterns: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -80,19 +62,14 @@ class Metrics:
         self._comm = resolve(comm)
         self._has_comm = comm is not None
         self._clock = clock
-        self._start_worker(self._empty_state(checked_rules, History()))
+        self._start_worker(worker.empty_state(checked_rules, self._comm, clock()))
 
-    def _start_worker(self, state: State) -> None:
+    def _start_worker(self, state: worker.State) -> None:
         self.__state = state  # Two underscores leave `_state` to subclasses.
-        self._worker_number = _new_worker_number()
         # `add` takes the inner lock only, so it goes on while `reduce` waits for other ranks.
         self._outer_lock = Lock("Metrics")
         self._lock = Lock("Metrics")
         watch_forks(self)
-
-    def _empty_state(self, rules: Rules, history: History) -> State:
-        interval = Interval(Ledger(), self._clock())
-        return worker.new_state(rules, self._comm, Ledger(), interval, history, skipped_nans={})
 
     def add(
         self, tree: Tree, *, weight: Values | None = None, step: SupportsInt | None = None
@@ -101,10 +78,12 @@ class Metrics:
 
         Args:
             tree: Nested dicts, named tuples or dataclasses. A leaf is a number, a string, None, or
-                a list or an array of any shape, of which each element is one value.
+                a list or an array of any shape, of which each element is one value. An array of
+                bools `_key` beside `key` is its mask, as in Gymnasium's vector infos.
             weight: How many samples the call stands for, which the elements of a leaf share. Or a
                 mask or a weight for each element, with as many axes as each leaf.
             step: Orders the values of all ranks for `Window` and `Last`. It must fit in 64 bits.
+                A value with no step takes the last one that its key had in this interval.
 
         >>> metrics = Metrics()
         >>> metrics.add({"kl": [[1, 9], [3, 5]]}, weight=[[1, 0], [1, 1]])
@@ -112,31 +91,20 @@ class Metrics:
         >>> metrics.reduce()
         {'kl': 4.0}
         """
-        uncompiled(Metrics._add)(self, tree, weight, step)
+        if "torch._dynamo" in sys.modules:  # What `uncompiled` asks, but at a fifth of its cost.
+            _add_uncompiled(self, tree, weight, step)
+        else:
+            Metrics._add(self, tree, weight, step)
 
     def _add(self, tree: Tree, weight: Values | None, step: SupportsInt | None) -> None:
         with self._lock.not_nested():
-            checked_step = check_step(step)
-            while self.__state.backlog.is_full():
-                self.__state = worker.with_room(self.__state)
-            is_in_table = self.__state.backlog.tables.take(tree, weight)
-            if not is_in_table:
-                call = self.__state.reader.read(tree, weight, checked_step, self._claim_for_call)
-                if type(call) is Call and not call.special:  # Plain numbers need no copy or check.
-                    self.__state.backlog.append_numbers(tree, call)
-                else:
-                    self.__state = worker.added(self.__state, call)
-            self._has_added = True
-
-    def _claim_for_call(self, keys: list[Key]) -> None:
-        self._claim_names([("in this call", keys)])
-
-    def _claim_names(self, keys_by_source: KeysBySource) -> None:
-        """Claim the names of new keys, or raise if they clash with one that is in use."""
-        clash = self.__state.names.try_claim_all(keys_by_source)
-        if clash:  # Perhaps only with a name that has gone.
-            self.__state = worker.with_fresh_names(self.__state)
-            self.__state.names.claim_all(keys_by_source)
+            checked_step = NO_STEP if step is None else _checked_step(step)
+            try:
+                return self.__state.collector.add(tree, weight, checked_step)
+            except ClashError:  # Perhaps only with a key that has gone.
+                pass
+            self.__state.collector.claim_names_anew()
+            self.__state.collector.add(tree, weight, checked_step)
 
     def timer(self, name: str) -> Timer:
         """Return a context manager and decorator that adds the seconds spent.
@@ -182,6 +150,7 @@ class Metrics:
         self._reduce("Metrics.reduce", _no_note, lambda results, nans, notes: results, ended.append)
         return ended[0]
 
+    @uncompiled
     def _reduce(
         self,
         name: str,
@@ -201,22 +170,54 @@ class Metrics:
         """
         with self._outer():
             try:
+                outcome = self._set_aside_and_pool(name, note)
+                results, carried = settle(self.__state.rules, self.__state.carried, outcome.total)
+                value = finish(results, dict(outcome.total.nans), outcome.notes)
                 with self._lock:
-                    state = self._fold_backlog()
-                    now = self._clock()
-                    self.__state = worker.reduce_begun(state, now)
-                messages = pooling.gather(self._comm, name, state, self._worker_number, now, note)
-                self._raise_faults([message.faults for message in messages])
-                results, total, carried, rounds = pooling.outcome_of(state, messages)
-                self._warn_of_nested_rules(total, stacklevel=4)
-                value = finish(results, dict(total.nans), [message.note for message in messages])
-                with self._lock:
-                    self.__state = worker.reduce_ended(self.__state, total, carried, rounds)
+                    self.__state = worker.reduced(self.__state, outcome, carried)
                     keep(value)
-            except BaseException:
+                    self.__state.remember(outcome.total.marks)
+            finally:
                 with self._lock:
-                    self._undo_reduce()
-                raise
+                    self._settled_state()
+
+    @uncompiled
+    def sync(self) -> None:
+        """Pool the ranks' values, and let the interval go on. Collective: one allgather.
+
+        It hands all values to rank 0, whose state then resumes exactly on any number of ranks.
+        Call it to save between two logs.
+
+        >>> from rlmetrics.testing import run_ranks
+        >>> def rank(comm):
+        ...     metrics = Metrics(comm=comm)
+        ...     metrics.add({"loss": comm.rank})
+        ...     metrics.sync()
+        ...     return metrics.state_dict()
+        >>> resumed = Metrics()
+        >>> resumed.load_state_dict(run_ranks(rank, 2)[0])
+        >>> resumed.reduce()
+        {'loss': 0.5}
+        """
+        with self._outer():
+            try:
+                outcome = self._set_aside_and_pool("Metrics.sync", _no_note)
+                with self._lock:
+                    self.__state = worker.synced(self.__state, outcome, self._comm.rank)
+                    self.__state.remember(outcome.total.marks)
+            finally:
+                with self._lock:
+                    self._settled_state()
+
+    def _set_aside_and_pool(self, name: str, note: Callable[[], Any]) -> worker.Pooled:
+        with self._lock:
+            state = self._settled_state()
+            now = self._clock()
+            partial = worker.packed(state, self._comm.rank + 1, now)
+            self.__state = worker.set_aside(state, now)
+        messages = worker.gather(self._comm, name, state, partial, note)
+        worker.check_faults(state, [message.partial for message in messages])
+        return worker.pooled(state, messages)
 
     def _outer(self) -> Lock:
         """Return the outer lock, or raise if this thread holds either lock already."""
@@ -224,33 +225,14 @@ class Metrics:
         self._lock.not_nested()
         return self._outer_lock.not_nested()
 
-    def _fold_backlog(self) -> State:
-        """Fold the backlog. The caller has both locks, so no reduce is under way."""
-        self._undo_reduce()  # A second Ctrl-C may have kept a failed reduce from doing so.
-        self.__state = worker.folded(self.__state)
+    def _settled_state(self) -> worker.State:
+        """The state, with the values of a reduce that did not end put back. It needs both locks."""
+        state = self.__state
+        if state.sent is not None:
+            self.__state = worker.put_back(state, state.sent.collector.fold())
         return self.__state
 
-    def _undo_reduce(self) -> None:
-        """Undo the start of a reduce that did not end, keeping what other threads have added."""
-        if self.__state.sent is not None:
-            self.__state, refusals = worker.reduce_undone(self.__state, self.__state.sent)
-            for refusal in refusals:
-                warnings.warn(f"Values were dropped: {refusal}", stacklevel=4)
-
-    def _raise_faults(self, faults_of_ranks: Sequence[Mapping[str, str]]) -> None:
-        """Raise once for the calls that any rank had to drop when it read their arrays."""
-        if any(faults_of_ranks):
-            with self._lock:
-                self.__state = worker.without_faults(self.__state)
-            raise pooling.dropped_calls_error(faults_of_ranks)
-
-    def _warn_of_nested_rules(self, total: Ledger, stacklevel: int) -> None:
-        advice = advice_on_rules(self.__state.rules, total.partials)
-        new = [text for pattern, text in advice.items() if pattern not in self._advised_patterns]
-        if new:
-            self._advised_patterns = self._advised_patterns.union(advice)
-            warnings.warn(" ".join(new), stacklevel=stacklevel)
-
+    @uncompiled
     def peek(self, *, local: bool = False) -> dict[Any, Any]:
         """Return what `reduce` would now, and change nothing. Collective: one allgather.
 
@@ -266,20 +248,17 @@ class Metrics:
         comm = LocalComm() if local else self._comm
         with self._outer():
             with self._lock:
-                state = self._fold_backlog()
-                now = self._clock()
-            messages = pooling.gather(
-                comm, "Metrics.peek", state, self._worker_number, now, _no_note
-            )
-            outcome = pooling.outcome_of(state, messages)
-            self._warn_of_nested_rules(outcome.total, stacklevel=3)
-            return outcome.results
+                state = self._settled_state()
+                partial = worker.packed(state, comm.rank + 1, self._clock())
+            messages = worker.gather(comm, "Metrics.peek", state, partial, _no_note)
+            results, _ = settle(state.rules, state.carried, worker.pooled(state, messages).total)
+            return results
 
+    @uncompiled
     def drain(self) -> Partial:
         """Take this interval's values out, and start a new one. It does not communicate.
 
-        A pickle, a deep copy or a forked child inherits the original's interval. If it takes in
-        more and then drains both together, it warns, since a driver would count those twice.
+        A copy or a loaded state hands on what it inherited too, which a `merge` counts only once.
 
         Returns:
             A picklable partial, for the `merge` of another `Metrics` with the same rules.
@@ -291,15 +270,14 @@ class Metrics:
         ({}, {'loss': 0.5})
         """
         with self._outer(), self._lock:
-            state = self._fold_backlog()
-            self._raise_faults([state.interval.ledger.faults])
-            if state.has_inherited and self._has_added:
-                warnings.warn(_COPY_WARNING, stacklevel=2)
+            state = self._settled_state()
             now = self._clock()
-            partial = pooling.partial_of(state, self._worker_number, now)
+            partial = worker.packed(state, state.number, now)
+            worker.check_faults(state, [partial])
             self.__state = worker.drained(state, now)
         return partial
 
+    @uncompiled
     def merge(self, *partials: Partial) -> None:
         """Put the values of other workers into this interval: all of them, or none.
 
@@ -313,16 +291,14 @@ class Metrics:
         >>> driver.reduce()
         {'return': 2.0}
         """
-        rules = self.__state.rules
-        sources = [_source(index, partial) for index, partial in enumerate(partials)]
-        for source in sources:
-            check_same_rules(rules.labels, "here", source)
+        for partial in partials:
+            if not isinstance(partial, Partial):
+                raise TypeError(
+                    f"Each partial must come from Metrics.drain(), got {describe(partial)}. "
+                    "Pass several as merge(*partials)."
+                )
         with self._lock.not_nested():
-            self._claim_names(list(new_keys(sources)))
-            ledger = unpack(rules, sources)
-            ledger = with_worker_renamed(rules, ledger, [self._worker_number], MERGED_BACK)
-            self.__state = worker.merged(self.__state, ledger)
-            self._has_added = True
+            worker.take_in(self.__state, partials)
 
     def reset(self) -> None:
         """Forget everything. It does not communicate.
@@ -336,11 +312,12 @@ class Metrics:
         {}
         """
         with self._outer(), self._lock:
-            history = History(self.__state.history.rounds)
-            self.__state = self._empty_state(self.__state.rules, history)
+            state = worker.empty_state(self.__state.rules, self._comm, self._clock())
+            self.__state = state._replace(history=worker.History(self.__state.history.rounds))
 
+    @uncompiled
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, in JSON types only. Right after `reduce`, any rank's serves all.
+        """Return the state, in JSON types. Right after `reduce` or `sync`, rank 0's serves all.
 
         >>> import json
         >>> metrics, resumed = Metrics(), Metrics()
@@ -350,15 +327,19 @@ class Metrics:
         {'loss': 0.5}
         """
         with self._outer(), self._lock:
-            parts = saving.save(self._fold_backlog(), self._clock(), states.encode)
-        return states.seal("Metrics", self._comm, **parts)
+            return worker.state_dict(self._settled_state(), self._comm, self._clock())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Replace everything with a saved state. Every rank must load one from the same moment.
 
         Args:
-            state: What `state_dict` gave, under rules that give its keys the same reducers. What
-                the saving rank had not yet shared is restored on that rank number alone.
+            state: What `state_dict` gave. What the saving rank had not yet pooled is restored on
+                that rank number alone.
+            strict: False loads what there is, and drops the keys whose reducer has changed.
+
+        Raises:
+            ValueError: If the state is damaged. With `strict`, also if the rules give one of its
+                keys another reducer, or if a `Lifetime` would lack other ranks' values for good.
 
         >>> metrics = Metrics()
         >>> empty = metrics.state_dict()
@@ -368,7 +349,8 @@ class Metrics:
         {}
         """
         states.check("Metrics", state)
-        loaded = saving.from_state_dict(state, self.__state.rules, self._comm, self._clock())
+        rules = self.__state.rules
+        loaded = worker.from_state_dict(state, rules, self._comm, self._clock(), strict)
         with self._outer(), self._lock:
             self.__state = loaded
 
@@ -378,55 +360,125 @@ class Metrics:
 
     def _copy_state(self) -> dict[str, Any]:
         with self._outer(), self._lock:
-            saved = saving.for_copy(self._fold_backlog(), self._clock())
+            saved = worker.for_pickle(self._settled_state(), self._clock())
         attributes = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         return {**saved, "vars": attributes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["vars"])
-        self._start_worker(saving.from_copy(state, self._comm, self._clock()))
-        self._become_copy()
+        self._start_worker(worker.from_pickle(state, self._comm, self._clock()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Metrics:
         memo[id(self._comm)] = self._comm
         return states.deep_copy(self, self._copy_state(), memo)
 
-    def _after_fork(self) -> None:
-        self._worker_number = _new_worker_number()
-        self._become_copy()
+    def _before_fork(self) -> None:
+        self.__state.mark()
 
-    def _become_copy(self) -> None:
-        # A copy of a copy keeps both flags, so that a worker that is sent back still warns.
-        if not self.__state.has_inherited:
-            self.__state = worker.copied(self.__state)
-            self._has_added = False
+    def _after_fork(self) -> None:
+        self.__state = worker.forked(self.__state)
 
     def __repr__(self) -> str:
         with self._lock.not_nested():
-            state = worker.folded(self.__state)
-            self.__state = state
-        keys = [*state.interval.ledger.partials, *state.carried.partials]
-        views: dict[str, list[View]] = {key.name: [] for key in keys}
+            collector = self.__state.collector
+            collector.fold()
+            keys = list(collector.folded_keys())
+        views: dict[str, dict[str | None, View]] = {key.name: {} for key in keys}
         for key in keys:
             if key.kind != NONE:
-                views[key.name].append(state.rules.view(key))
+                views[key.name][key.view] = collector.rules.view(key)
         labels = [f"{name!r}: {label_of(own) if own else None}" for name, own in views.items()]
         return "Metrics({" + ", ".join(labels) + "})"
 
 
-def _new_worker_number() -> int:
-    """A positive number that no other `Metrics` has."""
-    return 1 + int.from_bytes(os.urandom(7), "little")
+_add_uncompiled = uncompiled(Metrics._add)
 
 
-def _source(index: int, partial: object) -> Source:
-    if not isinstance(partial, Partial):
-        raise TypeError(
-            f"Each partial must come from Metrics.drain(), got {describe(partial)}. "
-            "Pass several as merge(*partials)."
-        )
-    return Source(f"in partial {index}", partial)
+def _checked_step(step: object) -> int:
+    number = whole_number("step", step)
+    if not NO_STEP < number < 2**63:
+        raise ValueError(f"step must fit in 64 bits, got {number}.")
+    return number
 
 
 def _no_note() -> None:
     return None
+
+
+class _Start(NamedTuple):
+    frame: FrameType
+    thread: int
+    time: float
+
+
+class Timer:
+    """What `Metrics.timer` returns: a context manager, and a decorator of functions and coroutines.
+
+    Each use adds its seconds as one value, also if the timed code raises. Uses may nest, and may
+    overlap among threads and coroutines.
+
+    >>> metrics = Metrics(clock=iter([0, 1, 4, 9]).__next__)
+    >>> timer: Timer = metrics.timer("seconds")
+    >>> with timer:
+    ...     pass
+    >>> metrics.reduce()
+    {'seconds': 3.0}
+    """
+
+    def __init__(self, _metrics: Metrics, _key: str | int) -> None:
+        self._metrics = _metrics
+        self._key = _key
+        self._starts: list[_Start] = []
+
+    def __enter__(self) -> None:
+        self._starts.append(_Start(sys._getframe(1), threading.get_ident(), self._metrics._clock()))
+
+    def __exit__(self, *exception: object) -> None:
+        now = self._metrics._clock()
+        start = self._start_for(sys._getframe(1))
+        self._starts.remove(start)
+        self._metrics.add({self._key: now - start.time})
+
+    def _start_for(self, frame: FrameType) -> _Start:
+        """A `with` ends in the frame where it began, which tells coroutines on one thread apart."""
+        starts = self._starts.copy()
+        in_frame = [start for start in starts if start.frame is frame]
+        in_thread = [start for start in starts if start.thread == threading.get_ident()]
+        # An `ExitStack` enters and leaves from other frames, and perhaps from another thread.
+        candidates = in_frame or in_thread or starts
+        return candidates[-1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self._metrics).timer, (self._metrics, self._key)
+
+    def __call__(self, function: F) -> F:
+        """Return `function` with each of its calls timed.
+
+        Args:
+            function: A function or a coroutine function, but no generator.
+
+        >>> metrics = Metrics(clock=iter([0, 1, 4, 9]).__next__)
+        >>> @metrics.timer("seconds")
+        ... def update():
+        ...     pass
+        >>> update()
+        >>> metrics.reduce()
+        {'seconds': 3.0}
+        """
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{function!r} is a generator, whose call returns before its work is done. "
+                "Put `with metrics.timer(...)` inside it."
+            )
+
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        async def timed_coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        return cast(F, timed_coroutine if inspect.iscoroutinefunction(function) else timed)

@@ -20,8 +20,7 @@ from rlmetrics._base.checks import (
     real_number,
     whole_number,
 )
-from rlmetrics._base.shards import read_own_values
-from rlmetrics._base.shares import Share, locate
+from rlmetrics._base.shards import Share, locate, read_own_values
 from rlmetrics._base.summary import Field, Summary
 from rlmetrics._base.weights import Weight, Weights, check_weight, check_weight_shape, spread
 from rlmetrics.comm.collective import exchange, flatten_lists

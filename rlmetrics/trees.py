@@ -57,6 +57,16 @@ def children(node: Any, open_dataclasses: bool = True) -> Children | None:
     return [(name, getattr(node, name)) for name in names]
 
 
+def as_branch(tree: object) -> dict[Any, Any]:
+    """The keys and values of a tree, in a plain dict."""
+    items = children(tree)
+    if items is None:
+        raise TypeError(
+            f"tree must be a mapping, a named tuple or a dataclass, got {describe(tree)}."
+        )
+    return dict(items)
+
+
 @functools.lru_cache(maxsize=256)
 def _field_names(cls: Any) -> list[str] | None:
     """The fields of a dataclass or attrs class, unless it stands for a number or an array."""
@@ -85,7 +95,9 @@ def is_mask(key: object, siblings: Mapping[Any, Any]) -> bool:
 
 
 def _holds_bools(value: object) -> bool:
-    """Whether it is any framework's array of bools. This reads nothing from a device."""
+    """Whether it is a list of bools, or any framework's array of them. It reads no device."""
+    if isinstance(value, list):
+        return set(map(type, value)) == {bool}
     dtype = getattr(value, "dtype", None)
     # A framework has either numpy's dtypes, as JAX does, or its own, such as `torch.bool`.
     return dtype == np.bool_ or str(dtype).endswith(".bool")
@@ -117,13 +129,8 @@ def plain_key(parent: Path, key: object) -> str | int:
 
 def leaves(tree: Any, open_dataclasses: bool = True) -> list[tuple[Path, Any]]:
     """Return the path and value of each leaf, in the order given."""
-    top = children(tree)
-    if top is None:
-        raise TypeError(
-            f"tree must be a mapping, a named tuple or a dataclass, got {describe(tree)}."
-        )
     found: list[tuple[Path, Any]] = []
-    _collect((), top, open_dataclasses, found)
+    _collect((), as_branch(tree).items(), open_dataclasses, found)
     return found
 
 

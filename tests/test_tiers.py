@@ -12,8 +12,8 @@ from tests.support import ROOT, run
 TIERS = [
     {"_base"},
     {"moments", "intervals", "comm", "trees"},
-    {"_engine", "_reduction", "reducers", "towers"},
-    {"_stateful", "metrics"},
+    {"_engine", "reducers", "towers"},
+    {"metrics"},
     {"training", "sinks", "testing"},
 ]
 TIER_OF = {part: tier for tier, parts in enumerate(TIERS) for part in parts}

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from rlmetrics._base.regions import Region
-
 T = TypeVar("T")
 K = TypeVar("K")
+
+Region = tuple[range, ...]  # A rectangular part of an array: its indices along each axis.
 
 
 class Sharding(NamedTuple):
@@ -24,17 +24,17 @@ class Sharding(NamedTuple):
 class Framework(Protocol):
     """Each function takes the framework's own arrays. Only `wait` and `read` wait for a device."""
 
-    def check(self, array: Any) -> None:
-        """Raise `TypeError` if it cannot be read. The caller puts its name before the message."""
-
     def sharding(self, array: Any) -> Sharding | None:
-        """None unless it is a global array. Raise `TypeError` as `check` does."""
+        """None unless it is a global array.
+
+        Raise `TypeError` if it cannot be read. The caller puts its name before the message.
+        """
 
     def is_remote(self, array: Any) -> bool:
         """Whether it is global, on a device, or not yet computed."""
 
-    def as_numbers(self, values: list[Any]) -> list[Any]:
-        """Turn this framework's real scalars into Python numbers, unless they are remote."""
+    def as_number(self, array: Any) -> float | None:
+        """The value of a real scalar that is not remote, and None for any other array."""
 
     def place(self, array: Any) -> Hashable:
         """Equal for arrays that can be stacked on their device."""

@@ -3,19 +3,22 @@
 An array here has a bool, integer or float dtype, or holds Python ints too large for int64.
 """
 
+import functools
 import math
 import struct
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, Protocol, SupportsFloat
+from typing import Any, ParamSpec, Protocol, SupportsFloat, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from rlmetrics._base.adapter import Framework, Sharding
 from rlmetrics._base.checks import describe
-from rlmetrics._base.frameworks import framework_of
-from rlmetrics._base.regions import Piece, paste, whole
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Array = npt.NDArray[Any]
 Shape = tuple[int, ...]
@@ -38,6 +41,39 @@ NUMBER_TYPES: frozenset[type] = WHOLE_TYPES | {float, np.float16, np.float32, np
 
 _MAX_DIMENSIONS = 32
 _THIRD_PARTY = 2  # What `dtype.isbuiltin` is for bfloat16 and its relatives.
+
+
+def _find_framework(cls: type) -> Framework | None:
+    """The adapter for arrays of this type, which is loaded when the first of them is seen."""
+    # Nothing is imported to find out: whoever has an array has imported its framework already.
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "Tensor") and issubclass(cls, torch.Tensor):
+        from rlmetrics._base import torch_tensors
+
+        return torch_tensors
+    if cls.__name__ == "ArrayImpl" and "jax" in sys.modules:
+        from rlmetrics._base import jax_arrays
+
+        return jax_arrays
+    return None
+
+
+framework_of: Callable[[type], Framework | None] = functools.lru_cache(256)(_find_framework)
+
+
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep `torch.compile` out of a function, which it would otherwise trace and miscompile."""
+    disabled: list[Callable[P, T]] = []
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if "torch._dynamo" not in sys.modules:  # Nothing can be compiled before that is imported.
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return run
 
 
 def as_array(what: str, value: Any, depth: int = 0) -> Array:
@@ -100,7 +136,6 @@ def _from_array_like(what: str, value: Any) -> Array:
 def sharding_of(what: str, value: Any, framework: Framework) -> Sharding | None:
     """Check a framework's array without reading it. If it is global, say where its shards are."""
     try:
-        framework.check(value)
         return framework.sharding(value)
     except TypeError as error:
         raise TypeError(f"{what} {error}") from None
@@ -119,8 +154,10 @@ def _from_framework(what: str, value: Any, framework: Framework) -> Array:
         shards = framework.read(list(sharding.local.values()))
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"{what} is an array that cannot be read: {error}") from error
-    pieces = [Piece(region, as_array(what, shard)) for region, shard in zip(sharding.local, shards)]
-    return paste(pieces, whole(value.shape)).values
+    array = np.empty(value.shape, shards[0].dtype)
+    for region, shard in zip(sharding.local, shards):
+        array[tuple(slice(span.start, span.stop) for span in region)] = shard
+    return array
 
 
 def _from_sequence(what: str, items: list[Any], depth: int) -> Array:
@@ -163,8 +200,7 @@ def join(parts: Sequence[Array]) -> Array:
     first = parts[0]
     if all(part.ndim == 1 and part.dtype == first.dtype for part in parts):
         return np.concatenate(parts)
-    # An empty list fits rows of any shape. Other empty parts have a row shape that must agree.
-    shaped = [part for part in parts if part.shape != (0,)] or [first]
+    shaped = [part for part in parts if row_shape_of(part) is not None] or [first]
     for part in shaped:
         check_row_shapes(shaped[0].shape[1:], part.shape[1:])
     filled = [part for part in shaped if len(part)] or shaped[:1]
@@ -174,6 +210,11 @@ def join(parts: Sequence[Array]) -> Array:
     if joined.dtype.kind in "fO":  # No integer dtype holds them all, as for uint64 beside int64.
         return np.concatenate([part.astype(object) for part in filled])
     return joined
+
+
+def row_shape_of(rows: Array) -> Shape | None:
+    """The shape of one row, or None for an empty list, which fits rows of any shape."""
+    return None if rows.shape == (0,) else rows.shape[1:]
 
 
 def check_row_shapes(earlier: Shape, later: Shape) -> None:

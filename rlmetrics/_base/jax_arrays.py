@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.adapter import Sharding, grouped
+from rlmetrics._base.adapter import Region, Sharding, grouped
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.regions import Region
 
 jax: Any = import_optional("jax", extra="jax")
 
@@ -54,14 +53,11 @@ def _wide_numbers() -> Any:
     return jax.experimental.enable_x64(True)
 
 
-def check(array: Any) -> None:
+def sharding(array: Any) -> Sharding | None:
     if array.is_deleted():
         raise TypeError("is an array that cannot be read: it has been deleted or donated.")
     if array.dtype.kind == "c":
         raise TypeError(f"must hold real numbers, got an array of {array.dtype}.")
-
-
-def sharding(array: Any) -> Sharding | None:
     if array.is_fully_addressable:
         return None
     local = {_region(shard.index, array.shape): shard.data for shard in array.addressable_shards}
@@ -78,7 +74,7 @@ def _holders(layout: Any, shape: tuple[int, ...]) -> dict[Region, frozenset[int]
 
 
 def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
-    return tuple(part.indices(size)[:2] for part, size in zip(index, shape))
+    return tuple(range(size)[part] for part, size in zip(index, shape))
 
 
 def is_remote(array: Any) -> bool:
@@ -93,14 +89,11 @@ def _is_on_this_host(layout: Any) -> bool:
     return is_on_cpu and layout.is_fully_addressable
 
 
-def as_numbers(values: list[Any]) -> list[Any]:
-    return [np.asarray(value).item() if _is_ready_scalar(value) else value for value in values]
-
-
-def _is_ready_scalar(value: Any) -> bool:
-    if type(value).__name__ != "ArrayImpl":
-        return False
-    return not (value.shape or value.dtype.kind == "c" or is_remote(value))
+def as_number(array: Any) -> float | None:
+    if array.shape or array.dtype.kind == "c" or is_remote(array):
+        return None
+    number: float = np.asarray(array).item()  # Three times as fast as `array.item()`.
+    return number
 
 
 def place(array: Any) -> Hashable:
@@ -132,7 +125,7 @@ def wait(copies: Sequence[Any]) -> None:
 
 def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(arrays) == 1:
-        return [np.asarray(arrays[0])]
+        return [jax.device_get(arrays[0])]  # A transfer guard would refuse `np.asarray`.
     groups = list(grouped(arrays, _signature).values())
     stacks_of_groups = jax.device_get([_as_few(alike) for alike in groups])
     values = {}

@@ -1,43 +1,185 @@
-"""Global arrays."""
+"""Values that cannot be read at once: those on a device, and arrays spread over processes.
 
+`locate` checks a value and finds this rank's share of it, without reading anything. `hold` may then
+copy its pieces where they are, `fetch` brings them to the host, and `own_values` joins them.
+"""
+
+import dataclasses
 import math
-from typing import Any, TypeGuard
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rlmetrics._base.arrays import NUMBER_TYPES, Array, Shape, as_array, join
-from rlmetrics._base.frameworks import is_remote
-from rlmetrics._base.regions import Pasted, Region, paste, shape_of, whole
-from rlmetrics._base.shares import Ranks, Share, as_share, has_remote_array, locate
+from rlmetrics._base.adapter import Region, Sharding, grouped
+from rlmetrics._base.arrays import (
+    NUMBER_TYPES,
+    Array,
+    Shape,
+    as_array,
+    check_list_depth,
+    check_not_ragged,
+    framework_of,
+    none_as_nan,
+    sharding_of,
+)
 from rlmetrics._base.weights import Weight, Weights, check_weight, check_weight_shape
 
-# What `locate_weight` gives. A weight with unread values is a `Share`, even if it is one array.
-LocatedWeight = Weight | Share
+_LONGEST_STACK = 64  # A longer stack of scalars would take JAX long to compile.
 
 
-def locate_weight(weight: Any) -> LocatedWeight:
+class Ranks(Protocol):
+    """What this module needs of a communicator."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+
+@dataclasses.dataclass(slots=True)
+class Piece:
+    """The values in one region of a larger array."""
+
+    region: Region
+    array: Any
+    index: int | None = None  # For a scalar that is held in a stack of them: its place there.
+
+
+class Share(NamedTuple):
+    """The pieces of a value that this rank counts. Of a global array, that may be none."""
+
+    shape: Shape  # That of the whole value.
+    pieces: list[Piece]
+
+    def covers(self, region: Region) -> bool:
+        covered = sum(_size_of(_overlap(region, piece.region)) for piece in self.pieces)
+        return covered == _size_of(region)
+
+    def is_whole(self) -> bool:
+        return sum(_size_of(piece.region) for piece in self.pieces) == math.prod(self.shape)
+
+    def has_whole_rows(self) -> bool:
+        row = _whole(self.shape[1:])
+        return self.is_whole() or all(self.covers((each.region[0], *row)) for each in self.pieces)
+
+
+def _whole(shape: Shape) -> Region:
+    return tuple(map(range, shape))
+
+
+def _shape_of(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def _size_of(region: Region) -> int:
+    return math.prod(map(len, region))
+
+
+def _overlap(one: Region, other: Region) -> Region:
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other))
+
+
+def as_share(array: Any) -> Share:
+    """One whole array as a share. A share stays as it is."""
+    if isinstance(array, Share):
+        return array
+    shape = tuple(array.shape)
+    return Share(shape, [Piece(_whole(shape), array)])
+
+
+def locate(what: str, value: Any, comm: Ranks | None, depth: int = 0) -> Array | Share:
+    """Check `value`, and return it as an array if that takes no waiting, or else as a share.
+
+    With no `comm`, the share has all that this process holds. `what` and `depth` are as for
+    `as_array`.
+    """
+    if type(value) is np.ndarray or not _is_remote(what, value, depth):
+        return as_array(what, value)
+    framework = framework_of(type(value))
+    if framework is None:
+        items = [as_share(locate(what, none_as_nan(item), comm, depth + 1)) for item in value]
+        return _stacked(what, items)
+    sharding = sharding_of(what, value, framework)
+    if sharding is None:
+        return as_share(value)
+    regions = sharding.local if comm is None else _own_regions(what, sharding, comm)
+    pieces = [Piece(region, sharding.local[region]) for region in regions if _size_of(region)]
+    return Share(tuple(value.shape), pieces)
+
+
+def _is_remote(what: str, value: Any, depth: int) -> bool:
+    """Whether `value` is a remote array, or a list with one."""
+    if framework := framework_of(type(value)):
+        return framework.is_remote(value)
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray | range):
+        return False
+    if NUMBER_TYPES.issuperset(map(type, value)):
+        return False
+    check_list_depth(what, depth)
+    return any(_is_remote(what, item, depth + 1) for item in value)
+
+
+def _stacked(what: str, items: list[Share]) -> Share:
+    check_not_ragged(what, [item.shape for item in items])
+    pieces = [
+        Piece((range(row, row + 1), *piece.region), piece.array)
+        for row, item in enumerate(items)
+        for piece in item.pieces
+    ]
+    return Share((len(items), *items[0].shape), pieces)
+
+
+def _own_regions(what: str, sharding: Sharding, comm: Ranks) -> list[Region]:
+    """The shards for which this is the lowest rank of `comm` that holds them."""
+    if all(holders == {sharding.process} for holders in sharding.holders.values()):
+        return list(sharding.holders)  # No other process knows of this array.
+    processes, own_index = _processes_in_order(what, sharding, comm)
+    own = []
+    for region, holders in sharding.holders.items():
+        indices = [index for index, process in enumerate(processes) if process in holders]
+        if not indices and _size_of(region):
+            raise ValueError(
+                f"{what} has a shard that only the processes {sorted(holders)} hold, and none of "
+                "them is in the communicator. Use one that has them, or pass each rank's own shard."
+            )
+        if indices[:1] == [own_index]:
+            own.append(region)
+    return own
+
+
+def _processes_in_order(what: str, sharding: Sharding, comm: Ranks) -> tuple[Sequence[int], int]:
+    """The process of each rank, and this rank's index in that list."""
+    # Our own communicators may know which process each of their ranks is.
+    if hasattr(comm, "_processes") and (processes := comm._processes(sharding)):
+        return processes, comm.rank
+    if comm.size == sharding.processes:
+        return range(comm.size), sharding.process  # Any order will do, if all ranks use it.
+    if comm.size == 1 or len(sharding.holders) == 1:
+        # With several ranks it is replicated. Each lists one holder, so only rank 0 counts it.
+        return [sharding.process], comm.rank
+    raise ValueError(
+        f"{what} is sharded over processes, and {comm!r} cannot tell which of them its ranks "
+        "are. Use TorchComm(group) or JaxComm(), or pass each rank's own shard."
+    )
+
+
+def locate_weight(weight: Any) -> Weight | Share:
     """Check as much of a weight as can be read without waiting."""
+    if type(weight) in NUMBER_TYPES and 0 <= weight < 1e308:
+        return float(weight)
     if weight is None:
         return None
-    if type(weight) in NUMBER_TYPES or not has_remote_array("weight", weight):
-        return check_weight(weight)
-    share = as_share(locate("weight", weight, None))
-    for piece in share.pieces:
-        if not is_remote(piece.array):
-            check_weight(piece.array)
-    return share
+    located = locate("weight", weight, None)
+    return located if isinstance(located, Share) else check_weight(located)
 
 
-def is_per_element(weight: LocatedWeight) -> TypeGuard[Weights | Share]:
-    """Whether it is an array of weights, and not one number."""
-    return isinstance(weight, Weights | Share) and weight.shape != ()
-
-
-def check_weight_fits(what: str, located: Any, weight: LocatedWeight) -> None:
+def check_weight_fits(what: str, located: Array | Share, weight: Weight | Share) -> None:
     """Raise unless this rank has a weight for each of its values."""
-    if not is_per_element(weight):
+    if weight is None or isinstance(weight, float) or weight.shape == ():
         return
-    check_weight_shape(what, tuple(located.shape), weight.shape)
+    check_weight_shape(what, located.shape, weight.shape)
     if isinstance(weight, Share):
         regions = [_region_of_weight(weight, piece.region) for piece in as_share(located).pieces]
         if not all(map(weight.covers, regions)):
@@ -49,100 +191,109 @@ def check_weight_fits(what: str, located: Any, weight: LocatedWeight) -> None:
 
 def _region_of_weight(weight: Share, region: Region) -> Region:
     """The part of `weight` that broadcasts to `region` of the values."""
-    return tuple((0, 1) if size == 1 else span for size, span in zip(weight.shape, region))
+    return tuple(range(1) if size == 1 else span for size, span in zip(weight.shape, region))
 
 
-def assemble_weight(weight: LocatedWeight) -> LocatedWeight:
-    """Check a weight whose pieces are on the host. It stays a share if this rank lacks some."""
-    if not isinstance(weight, Share):
-        return weight
-    if weight.covers(whole(weight.shape)):
-        return check_weight(paste(weight.pieces, whole(weight.shape)).values)
-    for piece in weight.pieces:
-        check_weight(piece.array)
-    if not weight.shape:  # One number that only other processes hold, so nothing counts here.
-        return 0.0
-    return weight
+def hold(pieces: Sequence[Piece]) -> None:
+    """Give each piece a copy of its array, so that the owner may change or donate the original.
+
+    It waits for no device. Scalars in one place are copied by one operation.
+    """
+    scalars: dict[Any, list[Piece]] = {}
+    for piece in pieces:
+        framework = framework_of(type(piece.array))
+        if framework is None:
+            piece.array = piece.array.copy()
+        elif piece.array.shape:
+            piece.array = framework.copy(piece.array)
+        else:
+            scalars.setdefault((framework, framework.place(piece.array)), []).append(piece)
+    for (framework, _), alike in scalars.items():
+        for start in range(0, len(alike), _LONGEST_STACK):
+            few = alike[start : start + _LONGEST_STACK]
+            stack = framework.stack([piece.array for piece in few])
+            for index, piece in enumerate(few):
+                piece.array = stack
+                piece.index = index
 
 
-def own_values(share: Share, weight: LocatedWeight) -> tuple[Array, Weight]:
-    """The whole rows that this rank's pieces lie in, and a weight that is 0 outside the pieces."""
-    values, is_own = _assemble(share)
+def fetch(pieces: Sequence[Piece], *, are_held: bool = False) -> None:
+    """Give each piece its values as a numpy array, by a few transfers for all of them."""
+    for framework, alike in grouped(pieces, lambda piece: framework_of(type(piece.array))).items():
+        if framework is None:
+            continue
+        sources = {id(piece.array): piece.array for piece in alike}
+        if are_held:
+            framework.wait(list(sources.values()))
+        on_host = dict(zip(sources, framework.read(list(sources.values()))))
+        for piece in alike:
+            array = as_array("An array", on_host[id(piece.array)])
+            piece.array = array if piece.index is None else array[piece.index, ...]
+
+
+def paste(share: Share, region: Region | None = None) -> Array:
+    """What a fetched share has of `region`, by default of the whole value, with 0 elsewhere."""
+    if region is None:
+        region = _whole(share.shape)
+    if len(share.pieces) == 1 and share.pieces[0].region == region:
+        return np.reshape(share.pieces[0].array, _shape_of(region))
+    dtypes = {piece.array.dtype for piece in share.pieces} or {float}
+    pasted = np.zeros(_shape_of(region), np.result_type(*dtypes))
+    for piece in share.pieces:
+        common = _overlap(piece.region, region)
+        if _size_of(common):
+            source = piece.array.reshape(_shape_of(piece.region))
+            pasted[_index(common, region)] = source[_index(common, piece.region)]
+    return pasted
+
+
+def _index(part: Region, outer: Region) -> tuple[slice, ...]:
+    """Where `part` is in an array that holds `outer`."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, outer))
+
+
+def own_values(share: Share, weight: Weight | Share) -> tuple[Array, Weight]:
+    """The rows that a fetched share lies in, and a weight that is 0 outside its pieces."""
+    if isinstance(weight, Share) and (weight.is_whole() or not weight.shape):
+        weight = check_weight(paste(weight))  # A number that only other ranks hold is 0 here.
+    if share.is_whole() and not isinstance(weight, Share):
+        return paste(share), weight
     if not share.pieces:
-        return values, None
-    if isinstance(weight, Weights | Share):
-        return values, check_weight(_weights_of_rows(share, weight) * is_own)
-    if weight is None:
-        return values, None if is_own.all() else check_weight(is_own)
-    # One number is divided among the elements of the whole value, those of other ranks too.
-    size = math.prod(share.shape)
-    if not is_own.all():
-        return values, check_weight(is_own * (weight / size))
-    if values.size == size:
-        return values, weight
-    return values, weight * values.size / size
-
-
-def _assemble(share: Share) -> Pasted:
-    if not share.pieces:
-        shape = (0, *share.shape[1:])
-        return Pasted(np.empty(shape), np.empty(shape, bool))
-    stretches = [paste(share.pieces, region) for region in share.row_regions()]
-    if len(stretches) == 1:
-        return stretches[0]
-    values, is_filled = zip(*stretches)
-    return Pasted(join(values), np.concatenate(is_filled))
-
-
-def _weights_of_rows(share: Share, weight: Weights | Share) -> Array:
-    weights = weight if isinstance(weight, Share) else as_share(weight.array)
-    stretches = []
-    for region in share.row_regions():
-        pasted = paste(weights.pieces, _region_of_weight(weights, region))
-        stretches.append(np.broadcast_to(pasted.values, shape_of(region)))
-    return np.concatenate(stretches)
-
-
-def _read(share: Share) -> Share:
-    return share.map(lambda array: as_array("A shard", array))
+        return np.empty((0, *share.shape[1:])), None
+    rows = sorted({row for piece in share.pieces for row in piece.region[0]})
+    region = range(rows[0], rows[-1] + 1), *_whole(share.shape[1:])
+    ones = [Piece(piece.region, np.ones(piece.array.shape, bool)) for piece in share.pieces]
+    weights = paste(Share(share.shape, ones), region)
+    if isinstance(weight, float):  # The elements of all ranks share it.
+        weights = weights * (weight / math.prod(share.shape))
+    elif weight is not None:
+        given = as_share(weight.array if isinstance(weight, Weights) else weight)
+        weights = weights * paste(given, _region_of_weight(given, region))
+    own = np.subtract(rows, rows[0])
+    return paste(share, region)[own], check_weight(weights[own])
 
 
 def read_own_values(what: str, value: Any, weight: Any, comm: Ranks) -> tuple[Array, Weight]:
     """Check and read the values that this rank counts, with their weight. It waits for a device."""
-    located_weight = locate_weight(weight)
-    located = locate(what, value, comm)
-    check_weight_fits(what, located, located_weight)
-    if isinstance(located_weight, Share):
-        located_weight = assemble_weight(_read(located_weight))
-    if isinstance(located, Share) or isinstance(located_weight, Share):
-        return own_values(_read(as_share(located)), located_weight)
-    return as_array(what, located), located_weight
+    weight = locate_weight(weight)
+    share = as_share(locate(what, value, comm))
+    check_weight_fits(what, share, weight)
+    fetch(share.pieces + weight.pieces if isinstance(weight, Share) else share.pieces)
+    return own_values(share, weight)
 
 
 def own_part(what: str, value: Any, comm: Ranks, whole_axes: int = 0) -> Array:
     """`as_array`, but of a global array only what this rank counts, with the last axes whole."""
     if type(value) is np.ndarray:
         return as_array(what, value)
-    located = locate(what, value, comm)
-    if not isinstance(located, Share):
-        return as_array(what, located)
-    values, is_own = _assemble(_read(located))
-    if values.shape == located.shape and is_own.all():
+    values, mask = read_own_values(what, value, None, comm)
+    if not isinstance(mask, Weights):
         return values
-    batch_axes = max(len(located.shape) - whole_axes, 0)
-    return _own_items(what, values, is_own, item_shape=located.shape[batch_axes:])
-
-
-def _own_items(what: str, values: Array, is_own: Array, item_shape: Shape) -> Array:
-    """One row for each item of which this rank has all. It may have no item in part."""
-    item_size = math.prod(item_shape)
-    if not values.size:
-        return values.reshape(0, *item_shape)
-    if values.size % item_size == 0:
-        is_own = is_own.reshape(-1, item_size)
-        is_whole = is_own.all(axis=1)
-        if (is_whole == is_own.any(axis=1)).all():
-            return values.reshape(-1, *item_shape)[is_whole]
+    item_shape = tuple(value.shape)[values.ndim - whole_axes :]
+    if values.size % math.prod(item_shape) == 0:
+        is_own = mask.array.reshape(-1, math.prod(item_shape))
+        if (is_own == is_own[:, :1]).all():
+            return values.reshape(-1, *item_shape)[is_own[:, 0]]
     raise ValueError(
         f"{what} is sharded along its features, so no rank has whole observations. "
         "Shard it along the batch only."

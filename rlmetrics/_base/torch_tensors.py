@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rlmetrics._base.adapter import Sharding, grouped
+from rlmetrics._base.adapter import Region, Sharding, grouped
 from rlmetrics._base.checks import import_optional
-from rlmetrics._base.regions import Region, shape_of, whole
 
 torch: Any = import_optional("torch", extra="torch")
 
@@ -22,7 +21,7 @@ _REAL = _NUMPY_FLOATS | _INTEGERS | {torch.bfloat16}
 _GATHER_FIRST = "Call full_tensor() on every rank first."
 
 
-def check(array: Any) -> None:
+def _check(array: Any) -> None:
     if array.is_complex() or array.is_quantized:
         raise TypeError(f"must hold real numbers, got a tensor of {array.dtype}.")
     if array.is_meta:
@@ -58,6 +57,7 @@ def _is_pending(array: Any) -> bool:
 
 
 def sharding(array: Any) -> Sharding | None:
+    _check(array)
     if not _is_dtensor(array):
         return None
     mesh = array.device_mesh.mesh
@@ -65,7 +65,7 @@ def sharding(array: Any) -> Sharding | None:
     holders = _holders(ranks, tuple(mesh.shape), tuple(array.placements), tuple(array.shape))
     process = torch.distributed.get_rank()
     local = {region: _plain(array.to_local()) for region in holders if process in holders[region]}
-    if any(shard.shape != shape_of(region) for region, shard in local.items()):
+    if any(shard.shape != tuple(map(len, region)) for region, shard in local.items()):
         raise TypeError(f"is a DTensor that is not split as torch.chunk splits. {_GATHER_FIRST}")
     return Sharding(holders, local, process, torch.distributed.get_world_size(), "torch")
 
@@ -76,7 +76,7 @@ def _holders(
 ) -> dict[Region, frozenset[int]]:
     holders: dict[Region, set[int]] = {}
     for rank, coordinates in zip(ranks, np.ndindex(mesh_shape)):
-        region = whole(shape)
+        region = tuple(map(range, shape))
         for placement, index, parts in zip(placements, coordinates, mesh_shape):
             region = _part_of(region, placement, index, parts)
         holders.setdefault(region, set()).add(rank)
@@ -87,10 +87,9 @@ def _part_of(region: Region, placement: Any, index: int, parts: int) -> Region:
     """What the rank at `index` holds of a region, along a mesh axis with `parts` ranks."""
     if type(placement).__name__ == "Shard":  # Its subclasses split otherwise.
         spans = list(region)
-        start, stop = spans[placement.dim]
-        chunk = math.ceil((stop - start) / parts)
-        first = min(start + index * chunk, stop)
-        spans[placement.dim] = (first, min(first + chunk, stop))
+        span = spans[placement.dim]
+        chunk = math.ceil(len(span) / parts)
+        spans[placement.dim] = span[index * chunk : (index + 1) * chunk]
         return tuple(spans)
     if parts > 1 and not placement.is_replicate():
         raise TypeError(
@@ -113,15 +112,14 @@ def is_remote(array: Any) -> bool:
     return not (array.is_cpu and type(array) in _PLAIN)
 
 
-def as_numbers(values: list[Any]) -> list[Any]:
-    try:
-        # The test is written out, since a function for it would add a fifth to the time.
-        return [
-            x.item() if type(x) in _PLAIN and x.is_cpu and not x.ndim and x.dtype in _REAL else x
-            for x in values
-        ]
-    except RuntimeError:  # Such as inside `vmap`. Reading it as an array will say so.
-        return values
+def as_number(array: Any) -> float | None:
+    # `is_remote` is written out, since the call would add a tenth to the time of a scalar.
+    if type(array) in _PLAIN and array.is_cpu and not array.ndim and array.dtype in _REAL:
+        try:
+            return array.item()  # type: ignore[no-any-return]
+        except RuntimeError:  # Such as inside `vmap`. Reading it as an array will say so.
+            pass
+    return None
 
 
 def place(array: Any) -> Hashable:
@@ -129,7 +127,12 @@ def place(array: Any) -> Hashable:
 
 
 def stack(scalars: list[Any]) -> Any:
-    return torch.stack([_plain(scalar) for scalar in scalars])
+    with _no_autocast():
+        return torch.stack([_plain(scalar) for scalar in scalars])
+
+
+def _no_autocast() -> Any:
+    return torch.autocast("cpu", enabled=False)  # Under it, float16 cannot be stacked or joined.
 
 
 def copy(array: Any) -> Any:
@@ -156,13 +159,13 @@ def read(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
 
 def _read_together(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     """Read tensors of one device and dtype by one transfer."""
-    tensors = [_plain(array) for array in arrays]
-    if len(tensors) == 1:
-        return [_to_numpy(tensors[0])]
-    flat = _to_numpy(torch.cat([tensor.reshape(-1) for tensor in tensors]))
-    offsets = itertools.accumulate(map(torch.numel, tensors), initial=0)
+    if len(arrays) == 1:
+        return [_to_numpy(_plain(arrays[0]))]
+    with _no_autocast():
+        flat = _to_numpy(torch.cat([_plain(array).reshape(-1) for array in arrays]))
+    offsets = itertools.accumulate(map(torch.numel, arrays), initial=0)
     bounds = itertools.pairwise(offsets)
-    return [flat[start:stop].reshape(each.shape) for each, (start, stop) in zip(tensors, bounds)]
+    return [flat[start:stop].reshape(each.shape) for each, (start, stop) in zip(arrays, bounds)]
 
 
 def _to_numpy(tensor: Any) -> np.ndarray[Any, Any]:

@@ -16,7 +16,10 @@ _WATCHED: weakref.WeakValueDictionary[int, ForkAware] = weakref.WeakValueDiction
 
 
 def watch_forks(owner: ForkAware) -> None:
-    """Call `owner._after_fork()` in each child that is forked while `owner` lives."""
+    """Call `owner._after_fork()` in each child that is forked while `owner` lives.
+
+    If it has a `_before_fork()`, that is called in the parent, which may be inside any other call.
+    """
     _WATCHED[id(owner)] = owner
 
 
@@ -26,13 +29,16 @@ def watched() -> list[ForkAware]:
     return [owner for owner in owners if owner is not None]
 
 
-def _tell_all() -> None:
+def _tell_all(event: str) -> None:
     for owner in watched():
-        owner._after_fork()
+        if hasattr(owner, event):
+            getattr(owner, event)()
 
 
 if hasattr(os, "register_at_fork"):  # Windows cannot fork.
-    os.register_at_fork(after_in_child=_tell_all)
+    os.register_at_fork(
+        before=lambda: _tell_all("_before_fork"), after_in_child=lambda: _tell_all("_after_fork")
+    )
 
 
 T = TypeVar("T")

@@ -4,21 +4,37 @@ import copy
 import hashlib
 import json
 import math
+import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from rlmetrics._base.arrays import Array
-from rlmetrics._base.checks import describe
-from rlmetrics._base.plain_tuples import STORED_PLAIN
+from rlmetrics._base.checks import describe, in_context
+from rlmetrics._engine.fold import summarise
+from rlmetrics._engine.ledger import Ledger
+from rlmetrics._engine.rules import (
+    NUMBER,
+    TEXT_OF_KIND,
+    CheckedRule,
+    Key,
+    Rules,
+    checked_rule,
+    first_match,
+    fits_a_leaf,
+)
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.moments import Moments
+from rlmetrics.reducers.basic import Max, Mean, Min
+from rlmetrics.trees import name_of
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
+
+_MOST_LEVELS = 128  # Of lists and objects in a saved value.
 
 _FIELDS = ("format", "kind", "rank", "size", "shared", "local", "extra")
 
@@ -76,7 +92,7 @@ def _matches_checksum(state: Mapping[str, Any]) -> bool:
     contents = {field: state[field] for field in _FIELDS}
     try:
         return bool(state["checksum"] == digest(contents))
-    except (TypeError, ValueError):  # The contents are no longer JSON types.
+    except (TypeError, ValueError, RecursionError):  # The contents are not what `seal` takes.
         return False
 
 
@@ -119,52 +135,59 @@ def check_same_history(kind: str, histories: Sequence[object]) -> None:
             )
 
 
-def encode(value: Any) -> Any:
-    """Return `value` as JSON types. A subclass is refused, since it would not come back as one."""
+def encode(value: Any, depth: int = 0) -> Any:
+    """Return `value` as JSON types. A subclass is refused, since it would not come back as one.
+
+    What JSON lacks becomes an object with one key, its tag, such as `{"tuple": [1, 2]}`. A dict is
+    tagged too, so every object in the result is a tag with its body.
+    """
     cls = type(value)
     if value is None or cls in (bool, int, str):
         return value
     if cls is float or isinstance(value, np.floating):
-        return _encode_float(float(value))
+        number = float(value)
+        return number if math.isfinite(number) else {"float": repr(number)}
     if isinstance(value, np.integer | np.bool_):
         return value.item()
+    _check_levels(depth)
     if cls is list:
-        return [encode(item) for item in value]
-    return _encode_tagged(value)
+        return [encode(item, depth + 1) for item in value]
+    tag, body = _tagged(value)
+    items = encode(body, depth + 1)
+    # A set is sorted, so that equal ones give equal checksums.
+    return {tag: sorted(items, key=repr) if cls is set else items}
 
 
-def _encode_float(number: float) -> float | dict[str, str]:
-    if math.isfinite(number):
-        return number
-    return {"float": repr(number)}
-
-
-def _encode_tagged(value: Any) -> dict[str, list[Any]]:
+def _tagged(value: Any) -> tuple[str, list[Any]]:
     cls = type(value)
-    if cls is tuple or cls in STORED_PLAIN:
-        return {"tuple": encode(list(value))}
-    if cls is set:  # Sorted, so that equal sets give equal checksums.
-        return {"set": sorted(encode(list(value)), key=repr)}
+    if cls in (tuple, set):
+        return cls.__name__, list(value)
     if cls is dict:
-        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+        return "dict", list(map(list, value.items()))
     if cls is np.ndarray and value.dtype.kind in "biufO":
-        return {"array": [value.dtype.name, list(value.shape), encode(value.ravel().tolist())]}
+        return "array", [value.dtype.name, list(value.shape), value.ravel().tolist()]
     if cls is Moments:
-        return {"moments": encode(list(value._parts()))}
+        return "moments", list(value._parts())
     raise TypeError(
         f"{describe(value)} cannot be saved. Build partials from None, numbers, strings, "
         "numpy arrays, Moments, and plain tuples, lists, sets and dicts."
     )
 
 
-def decode(value: Any) -> Any:
+def _check_levels(depth: int) -> None:
+    if depth > _MOST_LEVELS:
+        raise ValueError(f"A value in a state may nest at most {_MOST_LEVELS} levels deep.")
+
+
+def decode(value: Any, depth: int = 0) -> Any:
     """Undo `encode`."""
-    if isinstance(value, list):
-        return [decode(item) for item in value]
-    if not isinstance(value, dict):
+    if not isinstance(value, list | dict):
         return value
+    if isinstance(value, list):
+        _check_levels(depth)
+        return [decode(item, depth + 1) for item in value]
     [(tag, body)] = value.items()
-    return _DECODERS[tag](decode(body))
+    return _DECODERS[tag](body if tag == "float" else decode(list(body), depth + 1))
 
 
 def _decode_array(body: list[Any]) -> Array:
@@ -184,3 +207,128 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
     "array": _decode_array,
     "moments": _decode_moments,
 }
+
+
+Entry = Mapping[str, Any]  # One key of a saved ledger.
+
+_KIND_OF_TEXT = {text: kind for kind, text in TEXT_OF_KIND.items()}  # Any other is a reducer's.
+
+
+def save_ledger(rules: Rules, ledger: Ledger, encode: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    """An entry for each key."""
+    entries = []
+    for key, partial in ledger.partials.items():
+        view = rules.view(key)
+        try:
+            entry = {"path": list(key.path), "reducer": view.text, "partial": encode(partial)}
+        except (TypeError, ValueError) as error:
+            raise in_context(repr(key.name), error) from None
+        entry["nans"] = ledger.nans.get(key.name, 0) if key.kind == NUMBER else 0
+        if key.view is not None:
+            entry["view"] = key.view
+        if view.settings:
+            entry["settings"] = view.settings
+        entries.append(entry)
+    return entries
+
+
+def key_of(entry: Entry) -> Key:
+    kind = _KIND_OF_TEXT.get(entry["reducer"], NUMBER)
+    return Key(tuple(entry["path"]), kind, entry.get("view"))
+
+
+class Loader(NamedTuple):
+    """Turns the entries of one state or pickle into ledgers."""
+
+    rules: Rules
+    format: int
+    decode: Callable[[Any], Any]
+    misfits: Literal["raise", "drop", "keep"]  # What to do with a key that has another reducer now.
+
+    def ledger(self, entries: Sequence[Entry], *, is_carried: bool) -> Ledger:
+        ledger = Ledger()
+        for entry in entries:
+            key = key_of(entry)
+            rule = self.rules.leaf(key.path, key.kind).rule
+            partials = {key: self.decode(entry["partial"])}
+            if (
+                self.format == 1
+                and (moved := _migrated(self.rules, entry, partials[key], is_carried)) is not None
+            ):
+                partials = moved
+            elif not _fits(entry, rule) and self.misfits != "keep":
+                if self.misfits == "drop":
+                    continue
+                raise _other_rules_error(entry, rule)
+            ledger.partials |= partials
+            if entry["nans"]:
+                ledger.nans[key.name] = entry["nans"]
+        return ledger
+
+
+def _fits(entry: Entry, rule: CheckedRule) -> bool:
+    """Whether `rule` has the reducer that the entry was saved with."""
+    view = rule.views.get(entry.get("view"))
+    if view is None or entry.get("settings", view.settings) != view.settings:
+        return False
+    # The first release saved the `repr` of the moment, which a reducer with a cache may change.
+    return entry["reducer"] in (view.text, repr(view.reducer))
+
+
+def _other_rules_error(entry: Entry, rule: CheckedRule) -> ValueError:
+    was = entry["reducer"]
+    if "settings" in entry:
+        was += f" with {entry['settings']}"
+    return ValueError(
+        f"This state was made under other rules: {name_of(key_of(entry).result_path)!r} was "
+        f"reduced by {was}, and now by {rule.label}. To load the other keys, pass strict=False."
+    )
+
+
+# The migration from format 1, which releases 0.1 to 0.3 wrote. It reads the entries of a `Metrics`,
+# in a state or a pickle. Nothing else has changed in format 2 but for fields that may be absent.
+
+_DEFAULTS_OF_FORMAT_1 = [
+    *[(pattern, Min()) for pattern in ("min_*", "*_min", "min")],
+    *[(pattern, Max()) for pattern in ("max_*", "*_max", "max")],
+    ("**", Mean()),
+]
+
+
+def migrated_pickle(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A pickle of format 1 has no "format", and one list of entries in place of "parts"."""
+    if "format" in saved:
+        return saved
+    mark = (
+        hashlib.sha256(
+            pickle.dumps([saved["extra"], saved["history"], len(saved["local"])])
+        ).hexdigest()[:16],
+        0,
+    )
+    part = {"keys": saved["local"], "faults": saved["faults"], "marks": [], "origin": mark}
+    return {**saved, "format": 1, "parts": [part]}
+
+
+def _migrated(rules: Rules, entry: Entry, partial: Any, is_carried: bool) -> dict[Key, Any] | None:
+    """The partials of format 2 for an entry, or None if it needs none or fits no rule."""
+    key = key_of(entry)
+    leaf = rules.leaf(key.path, key.kind)
+    if _fits(entry, leaf.rule):
+        return None
+    # Format 1 had other default rules, and no pattern of it covered a branch.
+    old_rules = [
+        each for each in rules.given.items() if fits_a_leaf(each[1])
+    ] + _DEFAULTS_OF_FORMAT_1
+    index = first_match([pattern for pattern, _ in old_rules], leaf.name)
+    old_rule = checked_rule(old_rules[index or 0][1])
+    if not _fits(entry, old_rule):
+        return None
+    result = old_rule.views[key.view].reducer.result(partial)
+    if isinstance(result, dict):  # Such as that of `Stats`, whose first item is the mean.
+        result = next(iter(result.values()))
+    found = summarise(leaf, np.asarray(result), None).partials
+    partials = {key: found.get(key, view.reducer.empty()) for key, view in leaf.views.items()}
+    if not is_carried:
+        return partials
+    carried = [(key, view) for key, view in leaf.views.items() if view.traits.carried]
+    return {key: view.reducer._carried(partials[key]) for key, view in carried}

@@ -124,7 +124,7 @@ class ThreadComm:
         return [pickle.loads(payloads[rank]) for rank in range(self.size)]
 
     def _processes(self, sharding: Sharding) -> list[int]:
-        """For `_base.shares`: each rank's process, which is this one for all."""
+        """For `_base.shards`: each rank's process, which is this one for all."""
         return [sharding.process] * self.size
 
     def __repr__(self) -> str:

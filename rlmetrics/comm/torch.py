@@ -114,7 +114,7 @@ class TorchComm:
         return frames
 
     def _processes(self, sharding: Sharding) -> list[int] | None:
-        """For `_base.shares`: each rank's process, by the number that a `DTensor` has for it."""
+        """For `_base.shards`: each rank's process, by the number that a `DTensor` has for it."""
         if sharding.framework != "torch":
             return None
         distributed = import_optional("torch", extra="torch").distributed

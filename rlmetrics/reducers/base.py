@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
-from rlmetrics._base.arrays import Array
+from rlmetrics._base.arrays import Array, Shape
 
 T = TypeVar("T", bound=type)
 
@@ -17,7 +17,8 @@ T = TypeVar("T", bound=type)
 EARLIER_INTERVAL = -(2**63)
 NO_STEP = EARLIER_INTERVAL + 1
 
-# Other workers have positive numbers. Saved states hold these three.
+# The numbers of workers, which saved states hold. In a collective call, rank r is worker r + 1.
+FIRST_ACTOR = 2**56  # A `Metrics` that is drained has a random number from here on.
 THIS_WORKER = 0  # The values that a `Metrics` took in itself.
 PAST = -1  # Those of earlier intervals.
 MERGED_BACK = -2  # Those that it drained and then merged back.
@@ -36,9 +37,10 @@ class Traits(NamedTuple):
 
     form: Form = Form.VALUES
     keeps: float = 1  # How many values or rows a partial holds at most.
-    ordered: bool = False  # Its partials name the step and the worker of their values.
+    ordered: bool = False  # Its partials may name the step and the worker of their values.
     picks: bool = False  # Its result is one of the values, so ints must not turn into floats.
     carried: bool = False  # Its key is carried over to the next interval.
+    nests: bool = True  # False if no other reducer may apply it.
 
 
 class Reducer(abc.ABC):
@@ -142,6 +144,10 @@ class Reducer(abc.ABC):
     def _carried(self, partial: Any) -> Any:
         """The partial as the next interval sees it."""
         return partial
+
+    def _row_shape(self, partial: Any) -> Shape | None:
+        """The shape that rows must have to merge with `partial`, or None if any will do."""
+        return None
 
     def _kept_count(self, partial: Any) -> int:
         """How many values each merge with `partial` has to copy, if that can be many."""

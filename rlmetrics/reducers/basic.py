@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from rlmetrics._base import summary
-from rlmetrics._base.arrays import Array, as_float, as_floats, as_python, check_row_shapes
+from rlmetrics._base.arrays import Array, Shape, as_float, as_floats, as_python, check_row_shapes
 from rlmetrics._base.checks import check_axis, whole_number
-from rlmetrics._base.plain_tuples import stored_plain
 from rlmetrics.reducers.base import Form, Reducer, Traits, built_in
 
 _FEW = 64  # Up to this many integers, Python adds them up sooner than numpy finds their range.
-
-
-@stored_plain
-class Total(NamedTuple):
-    """The partial of a mean: floats, or for `axis=0` arrays of them."""
-
-    weighted_sum: Any
-    weight: Any
 
 
 @built_in("_form")
@@ -52,31 +43,24 @@ class Mean(Reducer):
     def _traits(self) -> Traits:
         return Traits(self._form)
 
+    # The partial is (weighted sum, weight): floats, or for `axis=0` arrays of them.
+
     def empty(self) -> Any:
-        return Total(0.0, 0.0)
+        return 0.0, 0.0
 
     def partial(self, values: Array, weights: Array | None) -> Any:
         values = as_floats(values)
         with np.errstate(all="ignore"):
             if values.ndim > 1:
-                return _total_of_rows(values, weights)
+                is_present = ~np.isnan(values)
+                weights = np.where(is_present, 1.0 if weights is None else weights, 0.0)
+                return np.where(is_present, values * weights, 0.0).sum(axis=0), weights.sum(axis=0)
             if weights is None:
-                return Total(float(np.add.reduce(values)), float(len(values)))
-            return Total(float(np.add.reduce(values * weights)), float(np.add.reduce(weights)))
+                return float(np.add.reduce(values)), float(len(values))
+            return float(np.add.reduce(values * weights)), float(np.add.reduce(weights))
 
     def merge(self, left: Any, right: Any) -> Any:
-        left = Total(*left)
-        right = Total(*right)
-        if type(left.weight) is float and type(right.weight) is float:
-            return Total(left.weighted_sum + right.weighted_sum, left.weight + right.weight)
-        # An empty partial has no shape yet.
-        if type(left.weight) is float and left.weight == 0:
-            return right
-        if type(right.weight) is float and right.weight == 0:
-            return left
-        check_row_shapes(np.shape(left.weight), np.shape(right.weight))
-        with np.errstate(all="ignore"):
-            return Total(left.weighted_sum + right.weighted_sum, left.weight + right.weight)
+        return self._merge_many([left, right])
 
     def result(self, partial: Any) -> Any:
         weighted_sum, weight = partial
@@ -86,16 +70,18 @@ class Mean(Reducer):
             return weighted_sum / weight
 
     def _merge_many(self, partials: Sequence[Any]) -> Any:
-        if self._form is Form.ROWS:
-            return super()._merge_many(partials)
         weighted_sums, weights = zip(*partials)
-        return Total(sum(weighted_sums), sum(weights))
+        if self._form is Form.VALUES:
+            return sum(weighted_sums), sum(weights)
+        shapes = [shape for shape in map(self._row_shape, partials) if shape is not None]
+        for shape in shapes:
+            check_row_shapes(shapes[0], shape)
+        with np.errstate(all="ignore"):
+            return sum(weighted_sums), sum(weights)
 
-
-def _total_of_rows(rows: Array, weights: Array | None) -> Total:
-    is_present = ~np.isnan(rows)
-    weights = np.where(is_present, 1.0 if weights is None else weights, 0.0)
-    return Total(np.where(is_present, rows * weights, 0.0).sum(axis=0), weights.sum(axis=0))
+    def _row_shape(self, partial: Any) -> Shape | None:
+        _, weight = partial
+        return np.shape(weight) if np.ndim(weight) or weight else None
 
 
 class _Extreme(Reducer):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, join
+from rlmetrics._base.arrays import Array, Shape, join, row_shape_of
 from rlmetrics.reducers.base import Form, Reducer, Traits, built_in
 
 Chunks = tuple[Array, ...]
@@ -50,6 +50,9 @@ class Concat(Reducer):
     def _merge_many(self, partials: Sequence[Chunks]) -> Chunks:
         chunks = [chunk for partial in partials for chunk in partial]
         return (join(chunks),) if chunks else ()
+
+    def _row_shape(self, partial: Chunks) -> Shape | None:
+        return row_shape_of(partial[0]) if partial else None
 
 
 def _must_join(earlier: Array, later: Array) -> bool:

@@ -1,55 +1,136 @@
-"""Reducers of the newest values. `_ages` says what is newest."""
+"""Reducers of the newest values.
+
+Newer means a later interval, then a greater step. Among equal steps, the workers' values are
+interleaved evenly: the third of a worker's four values sorts at 3/4. The worker that was merged
+later wins a tie. Partials name the worker of each value, so that two of one worker follow each
+other and those of two interleave.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, SupportsInt
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, as_python
+from rlmetrics._base.arrays import Array, Shape, as_python, join, row_shape_of
 from rlmetrics._base.checks import describe, whole_number
-from rlmetrics.reducers._ages import Newest, Recent, merge_newest, merge_recent
-from rlmetrics.reducers.base import NO_STEP, THIS_WORKER, Reducer, Traits, built_in
+from rlmetrics.reducers.base import (
+    EARLIER_INTERVAL,
+    MERGED_BACK,
+    NO_STEP,
+    PAST,
+    THIS_WORKER,
+    Reducer,
+    Traits,
+    built_in,
+)
 from rlmetrics.reducers.basic import Mean, Sum
 
 _MEAN = Mean()
 
+# The columns of `_Recent.ages`.
+_STEP = 0
+_WORKER = 1
+_NUMBER = 2
 
-def check_inner(of: object) -> None:
-    """Check the reducer that a `Window` or a `Lifetime` applies."""
-    if not isinstance(of, Reducer):
-        raise TypeError(f"of must be a reducer such as Mean(), got {describe(of)}.")
-    if of._traits.carried and not isinstance(of, Sum):
+
+def check_inner(argument: str, reducer: object) -> None:
+    """Check a reducer that another one applies."""
+    if not isinstance(reducer, Reducer):
+        raise TypeError(f"{argument} must be a reducer such as Mean(), got {describe(reducer)}.")
+    if not reducer._traits.nests or (reducer._traits.carried and not isinstance(reducer, Sum)):
         raise ValueError(
-            f"of cannot be Window, Lifetime, Ema or Rate, got {of!r}. "
+            f"{argument} cannot be Window, Lifetime, Ema, Rate or PerWorker, got {reducer!r}. "
             "To reduce a value in two ways, give its rule a dict of reducers."
         )
+
+
+class _Newest(NamedTuple):
+    """The fields of the partial of `Last`, which is a plain tuple."""
+
+    value: Any
+    step: int
+    worker: int
+    number: int  # Among its worker's values, from 0.
+    total: int  # How many that worker had.
+
+    def age(self) -> tuple[int, float]:
+        """Greater for a newer value."""
+        return self.step, (self.number + 1) / self.total
+
+    def followed_by(self, later: _Newest) -> _Newest:
+        """The newest of two partials of one worker."""
+        total = self.total + later.total
+        if self.step > later.step:
+            return self._replace(worker=later.worker, total=total)
+        return later._replace(number=self.total + later.number, total=total)
+
+    def at_step(self, step: int) -> _Newest:
+        return self._replace(step=step)
+
+    def with_worker(self, old: int, new: int) -> _Newest:
+        return self._replace(worker=new) if self.worker == old else self
+
+    def carried(self) -> _Newest:
+        return _Newest(self.value, EARLIER_INTERVAL, PAST, number=0, total=1)
+
+
+class _Recent(NamedTuple):
+    """The fields of the partial of `Window`, which is a plain tuple."""
+
+    values: Array  # Oldest first.
+    weights: Array
+    ages: Array  # For each value, a row of the step, worker and number that `_Newest` has.
+    totals: dict[int, int]  # How many values each worker had, in the order of merging.
+
+    def at_step(self, step: int) -> _Recent:
+        ages = self.ages.copy()
+        ages[:, _STEP] = step
+        return self._replace(ages=ages)
+
+    def with_worker(self, old: int, new: int) -> _Recent:
+        if old not in self.totals:
+            return self
+        count_before = self.totals.get(new, 0)
+        ages = self.ages.copy()
+        is_old = ages[:, _WORKER] == old
+        ages[is_old, _WORKER] = new
+        ages[is_old, _NUMBER] += count_before
+        totals = {}  # In the order of merging, `new` comes where `old` was.
+        for worker, total in self.totals.items():
+            if worker == old:
+                totals[new] = count_before + total
+            elif worker != new:
+                totals[worker] = total
+        return self._replace(ages=ages, totals=totals)
+
+    def carried(self) -> _Recent:
+        count = len(self.values)
+        ages = _ages(EARLIER_INTERVAL, PAST, np.arange(count))
+        return self._replace(ages=ages, totals={PAST: count} if count else {})
 
 
 class _Ordered(Reducer):
     """A reducer whose partial knows the age of its values."""
 
-    _partial_type: type[Newest | Recent]
+    _fields: type[_Newest | _Recent]
 
-    def _named(self, partial: Any) -> Newest | Recent | None:
-        """The partial with its field names, or None if a subclass makes partials of its own."""
-        if isinstance(partial, tuple) and len(partial) == len(self._partial_type._fields):
-            return self._partial_type(*partial)
-        return None
+    def _changed(self, partial: Any, method: str, *arguments: int) -> Any:
+        """Apply a method of `_fields`, unless the partial is empty or is a subclass's own kind."""
+        if not (isinstance(partial, tuple) and len(partial) == len(self._fields._fields)):
+            return partial
+        return tuple(getattr(self._fields(*partial), method)(*arguments))
 
     def _at_step(self, partial: Any, step: int) -> Any:
-        named = self._named(partial)
-        return partial if named is None else named.at_step(step)
+        return self._changed(partial, "at_step", step)
 
     def _with_worker(self, partial: Any, old: int, new: int) -> Any:
-        named = self._named(partial)
-        return partial if named is None else named.with_worker(old, new)
+        return self._changed(partial, "with_worker", old, new)
 
     def _carried(self, partial: Any) -> Any:
-        named = self._named(partial)
-        return partial if named is None else named.carried()
+        return self._changed(partial, "carried")
 
 
 @built_in()
@@ -64,28 +145,35 @@ class Last(_Ordered):
     """
 
     _traits = Traits(ordered=True, picks=True)
-    _partial_type = Newest
+    _fields = _Newest
 
     def empty(self) -> Any:
         return None
 
     def partial(self, values: Array, weights: Array | None) -> Any:
-        return Newest(as_python(values[-1]), NO_STEP, THIS_WORKER, len(values) - 1, len(values))
+        return as_python(values[-1]), NO_STEP, THIS_WORKER, len(values) - 1, len(values)
 
     def merge(self, left: Any, right: Any) -> Any:
         if left is None:
             return right
         if right is None:
             return left
-        return merge_newest(Newest(*left), Newest(*right))
+        first = _Newest(*left)
+        second = _Newest(*right)
+        workers = first.worker, second.worker
+        # What a worker merged back came before what it has added since.
+        if workers == (THIS_WORKER, MERGED_BACK):
+            return tuple(second.followed_by(first))
+        if workers == (MERGED_BACK, THIS_WORKER) or first.worker == second.worker:
+            return tuple(first.followed_by(second))
+        return left if first.age() > second.age() else right
 
     def result(self, partial: Any) -> Any:
-        return math.nan if partial is None else Newest(*partial).value
+        return math.nan if partial is None else _Newest(*partial).value
 
-    def _partial_at_steps(self, values: Array, weights: Array | None, steps: Array) -> Newest:
+    def _partial_at_steps(self, values: Array, weights: Array | None, steps: Array) -> Any:
         number = int(np.flatnonzero(steps == steps.max())[-1])
-        value = as_python(values[number])
-        return Newest(value, int(steps[number]), THIS_WORKER, number, len(values))
+        return as_python(values[number]), int(steps[number]), THIS_WORKER, number, len(values)
 
 
 @built_in("_size", "_of", "_form")  # Only pickles of earlier releases have the last.
@@ -96,17 +184,17 @@ class Window(_Ordered):
 
     Args:
         size: How many values to keep, or how many rows for `Mean(axis=0)` and `Concat()`.
-        of: What to make of them. It cannot be `Window`, `Lifetime`, `Ema` or `Rate`.
+        of: What to make of them. It cannot be `Window`, `Lifetime`, `Ema`, `Rate` or `PerWorker`.
 
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"r": [0, 0, 4]}, {"r": 8}], rules={"r": Window(2)})
     {'r': 6.0}
     """
 
-    _partial_type = Recent
+    _fields = _Recent
 
     def __init__(self, size: SupportsInt, of: Reducer = _MEAN) -> None:
-        check_inner(of)
+        check_inner("of", of)
         self._size = whole_number("size", size, minimum=1)
         self._of = of
 
@@ -118,27 +206,81 @@ class Window(_Ordered):
         return Traits(self._of._traits.form, keeps=self._size, ordered=True, carried=True)
 
     def empty(self) -> Any:
-        return Recent(np.empty(0), np.empty(0), np.empty((0, 3), np.int64), {})
+        return np.empty(0), np.empty(0), np.empty((0, 3), np.int64), {}
 
     def partial(self, values: Array, weights: Array | None) -> Any:
-        kept = np.arange(max(len(values) - self._size, 0), len(values))
-        return Recent.of(values, weights, kept, NO_STEP)
+        return self._partial_at_steps(values, weights, np.full(len(values), NO_STEP))
 
     def merge(self, left: Any, right: Any) -> Any:
         return self._merge_many([left, right])
 
     def result(self, partial: Any) -> Any:
-        recent = Recent(*partial)
+        recent = _Recent(*partial)
         if recent.values.shape == (0,):
             return self._of.result(self._of.empty())
         return self._of.result(self._of.partial(recent.values.copy(), recent.weights.copy()))
 
-    def _partial_at_steps(self, values: Array, weights: Array | None, steps: Array) -> Recent:
+    def _partial_at_steps(self, values: Array, weights: Array | None, steps: Array) -> Any:
         kept = steps.argsort(kind="stable")[-self._size :]
-        return Recent.of(values, weights, kept, steps[kept])
+        kept_values = values[kept]
+        kept_weights = np.ones(kept_values.shape) if weights is None else weights[kept]
+        totals = {THIS_WORKER: len(values)} if len(values) else {}
+        return kept_values, kept_weights, _ages(steps[kept], THIS_WORKER, kept), totals
 
-    def _merge_many(self, partials: Sequence[Any]) -> Recent:
-        return merge_recent(partials, self._size)
+    def _merge_many(self, partials: Sequence[Any]) -> Any:
+        all_values, all_weights, all_ages, all_totals = zip(*partials)
+        ages, totals = _renumbered(all_ages, all_totals)
+        kept = _oldest_first(ages, totals)[-self._size :]
+        kept_ages = ages.take(kept, axis=0)
+        if len(totals) > 1 and len(kept) < len(ages):  # Forget the workers that have no value left.
+            remaining = set(kept_ages[:, _WORKER].tolist())
+            totals = {worker: total for worker, total in totals.items() if worker in remaining}
+        return join(all_values)[kept], join(all_weights)[kept], kept_ages, totals
+
+    def _row_shape(self, partial: Any) -> Shape | None:
+        return row_shape_of(_Recent(*partial).values)
 
     def _kept_count(self, partial: Any) -> int:
-        return int(Recent(*partial).values.size) if self._is_built_in() else 0
+        return len(_Recent(*partial).values) if self._is_built_in() else 0
+
+
+def _ages(steps: Array | int, worker: int, numbers: Array) -> Array:
+    ages = np.empty((len(numbers), 3), np.int64)
+    ages[:, _STEP] = steps
+    ages[:, _WORKER] = worker
+    ages[:, _NUMBER] = numbers
+    return ages
+
+
+def _renumbered(
+    all_ages: Sequence[Array], all_totals: Sequence[dict[int, int]]
+) -> tuple[Array, dict[int, int]]:
+    """All ages and totals. A worker's numbers go on from where its earlier partials ended."""
+    totals: dict[int, int] = {}
+    parts = []
+    for ages, own_totals in zip(all_ages, all_totals):
+        for worker, total in own_totals.items():
+            count_before = totals.pop(worker, 0)  # So that it moves to the end.
+            totals[worker] = count_before + total
+            if count_before:
+                ages = ages.copy()
+                ages[ages[:, _WORKER] == worker, _NUMBER] += count_before
+        parts.append(ages)
+    return np.concatenate(parts), totals
+
+
+def _oldest_first(ages: Array, totals: dict[int, int]) -> Array:
+    """The indices that sort values by age."""
+    steps, workers, numbers = ages.T
+    if len(totals) < 2:
+        return np.lexsort((numbers, steps))
+    if MERGED_BACK in totals and THIS_WORKER in totals:  # They are one worker's, in that order.
+        numbers = np.where(workers == THIS_WORKER, numbers + totals[MERGED_BACK], numbers)
+        together = totals[MERGED_BACK] + totals[THIS_WORKER]
+        totals = totals | {MERGED_BACK: together, THIS_WORKER: together}
+    # For each value, the place of its worker in the order of merging.
+    in_order = np.array(list(totals))
+    by_number = in_order.argsort()
+    places = by_number[in_order.searchsorted(workers, sorter=by_number)]
+    fractions = (numbers + 1) / np.array(list(totals.values()))[places]
+    return np.lexsort((places, fractions, steps))  # The last key decides first.

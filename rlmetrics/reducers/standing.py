@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlmetrics._base.arrays import Array, as_float
+from rlmetrics._base.arrays import Array, Shape, as_float
 from rlmetrics._base.checks import real_number
-from rlmetrics._base.plain_tuples import stored_plain
 from rlmetrics.reducers.base import Reducer, Traits, built_in
-from rlmetrics.reducers.basic import Mean, Sum, Total
+from rlmetrics.reducers.basic import Mean, Sum
 from rlmetrics.reducers.recent import check_inner
 
 _MEAN = Mean()
@@ -22,7 +21,8 @@ class Lifetime(Reducer):
     """Another reducer over everything since the start.
 
     Args:
-        of: What to make of the values. It cannot be `Window`, `Lifetime`, `Ema` or `Rate`.
+        of: What to make of the values. It cannot be `Window`, `Lifetime`, `Ema`, `Rate` or
+            `PerWorker`.
 
     >>> from rlmetrics import Metrics
     >>> metrics = Metrics({"steps": Lifetime()})
@@ -34,7 +34,7 @@ class Lifetime(Reducer):
     """
 
     def __init__(self, of: Reducer = _SUM) -> None:
-        check_inner(of)
+        check_inner("of", of)
         self._of = of
 
     def __repr__(self) -> str:
@@ -71,18 +71,13 @@ class Lifetime(Reducer):
     def _with_worker(self, partial: Any, old: int, new: int) -> Any:
         return self._of._with_worker(partial, old, new)
 
+    def _row_shape(self, partial: Any) -> Shape | None:
+        return self._of._row_shape(partial)
+
     def _carried(self, partial: Any) -> Any:
         if isinstance(self._of, Sum):  # By itself, a sum would start again at 0.
             return partial
         return self._of._carried(partial)
-
-
-@stored_plain
-class Smoothed(NamedTuple):
-    """The partial of `Ema`."""
-
-    previous: float | None  # The last finite result.
-    interval: Total
 
 
 @built_in("_decay")
@@ -114,34 +109,35 @@ class Ema(Reducer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._decay!r})"
 
+    # The partial is the last finite result, or None, and the partial of this interval's mean.
+
     def empty(self) -> Any:
-        return Smoothed(None, _MEAN.empty())
+        return None, _MEAN.empty()
 
     def partial(self, values: Array, weights: Array | None) -> Any:
-        return Smoothed(None, _MEAN.partial(values, weights))
+        return None, _MEAN.partial(values, weights)
 
     def merge(self, left: Any, right: Any) -> Any:
-        left = Smoothed(*left)
-        right = Smoothed(*right)
-        previous = right.previous if left.previous is None else left.previous
-        return Smoothed(previous, _MEAN.merge(left.interval, right.interval))
+        left_previous, left_mean = left
+        right_previous, right_mean = right
+        previous = right_previous if left_previous is None else left_previous
+        return previous, _MEAN.merge(left_mean, right_mean)
 
     def result(self, partial: Any) -> float:
-        value = self._smoothed(Smoothed(*partial))
+        value = self._smoothed(*partial)
         return math.nan if value is None else value
 
-    def _carried(self, partial: Any) -> Smoothed:
-        partial = Smoothed(*partial)
-        value = _if_finite(self._smoothed(partial))
-        if value is None:
-            value = _if_finite(partial.previous)
-        return Smoothed(value, _MEAN.empty())
+    def _carried(self, partial: Any) -> Any:
+        previous, interval = partial
+        value = _if_finite(self._smoothed(previous, interval))
+        return _if_finite(previous) if value is None else value, _MEAN.empty()
 
-    def _smoothed(self, partial: Smoothed) -> float | None:
-        previous = _if_finite(partial.previous)  # A state of an earlier release may hold any float.
-        if not Total(*partial.interval).weight:
+    def _smoothed(self, previous: float | None, interval: tuple[float, float]) -> float | None:
+        previous = _if_finite(previous)  # A state of an earlier release may hold any float.
+        _, weight = interval
+        if not weight:
             return previous
-        mean: float = _MEAN.result(partial.interval)
+        mean: float = _MEAN.result(interval)
         if previous is None:
             return mean
         return self._decay * previous + (1 - self._decay) * mean

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlmetrics._base.arrays import Values
+from rlmetrics._base.arrays import Values, uncompiled
 from rlmetrics._base.checks import as_list, in_context
-from rlmetrics._engine.rules import Names
-from rlmetrics._reduction.calls import Call
-from rlmetrics._reduction.folding import fold
-from rlmetrics._reduction.ledger import Ledger, merge
-from rlmetrics._reduction.nested_rules import advice_on_rules
-from rlmetrics._reduction.partial import Partial, pack, pool
-from rlmetrics._reduction.reading import Reader
-from rlmetrics._reduction.remote import RemoteCall, fetch_now, fetch_or_drop
-from rlmetrics._reduction.results import settle
-from rlmetrics._reduction.rules import Rule, Rules
+from rlmetrics._engine.collector import Collector
+from rlmetrics._engine.ledger import Ledger, Partial, pack, pool, settle
+from rlmetrics._engine.rules import Rule, Rules
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.reducers.base import NO_STEP
@@ -28,6 +20,7 @@ from rlmetrics.trees import Tree
 _TOWER_DEFAULTS = {"td_error": Concat()}
 
 
+@uncompiled
 def reduce_towers(
     towers: Iterable[Tree],
     *,
@@ -45,9 +38,9 @@ def reduce_towers(
         weights: For each tower, how many samples it stands for, or an array with a weight for
             each element.
         rules: Reducers by pattern, such as `{"perf/tokens": Sum()}`. They come before the default
-            rules, which are case-sensitive: `td_error` is concatenated at any depth; `min`,
-            `min_*` and `*_min` take the minimum, and likewise for `max`; the rest take the mean.
-            So SAC's `min_qf_pi`, which is no extreme, needs a rule of `Mean()`.
+            rules: `td_error` is concatenated at any depth, a key whose first or last word is min or
+            max takes the extreme, and the rest take the mean. So SAC's `min_qf_pi`, which is no
+            extreme, needs a rule of `Mean()`.
         comm: The ranks to pool over. None means this process alone.
 
     Returns:
@@ -64,59 +57,33 @@ def reduce_towers(
         return Rules(rules, _TOWER_DEFAULTS)
 
     def prepare() -> Partial:
-        calls = _read_towers(checked_rules(), towers, weights, comm)
-        ledger = _fold_towers(checked_rules(), calls)
-        worker = comm.rank + 1  # A worker's number is positive.
-        return pack(checked_rules(), ledger, worker, seconds=0.0)
+        ledgers = _collected(checked_rules(), towers, weights, comm)
+        return pack(checked_rules(), ledgers, comm.rank + 1, seconds=0.0)
 
     ranks = exchange(comm, "reduce_towers", prepare)
-    total = pool(checked_rules(), Ledger(), ranks)
-    for advice in advice_on_rules(checked_rules(), total.partials).values():
-        warnings.warn(advice, stacklevel=2)
-    return settle(checked_rules(), Ledger(), total).results
+    results, _ = settle(checked_rules(), Ledger(), pool(checked_rules(), Ledger(), ranks))
+    return results
 
 
-def _read_towers(
+def _collected(
     rules: Rules,
     towers: Iterable[Tree],
     weights: Iterable[Values | None] | None,
     comm: Communicator,
-) -> list[Call | RemoteCall]:
+) -> list[Ledger]:
     towers = as_list("towers", towers)
     weights = [None] * len(towers) if weights is None else as_list("weights", weights)
     if len(weights) != len(towers):
         raise ValueError(
             f"weights must have one for each of {len(towers)} towers, got {len(weights)}."
         )
-    reader = Reader(rules, comm)
-    names = Names()
-    calls = []
+    collector = Collector(rules, comm)
     for index, (tower, weight) in enumerate(zip(towers, weights)):
-        claim = functools.partial(names.claim, where=f"in tower {index}")
         try:
-            calls.append(reader.read(tower, weight, NO_STEP, claim))
+            collector.add(tower, weight, NO_STEP, f"in tower {index}")
         except (TypeError, ValueError) as error:
             raise in_context(f"Tower {index}", error) from error
-    return calls
-
-
-def _fold_towers(rules: Rules, calls: Sequence[Call | RemoteCall]) -> Ledger:
-    fetched, faults = fetch_or_drop(calls, rules)
-    if faults:
-        names, why = next(iter(faults.items()))
+    ledgers = collector.fold()
+    for names, why in collector.ledger.faults.items():
         raise ValueError(f"The tower with {names}: {why}")
-    try:
-        return fold(fetched)
-    except (TypeError, ValueError):
-        _blame(rules, calls)
-        raise
-
-
-def _blame(rules: Rules, calls: Sequence[Call | RemoteCall]) -> None:
-    """Fold again, one tower at a time, to raise for the one that does not fit."""
-    ledger = Ledger()
-    for index, call in enumerate(calls):
-        try:
-            ledger = merge(rules, [ledger, fold(fetch_now(call, rules))])
-        except (TypeError, ValueError) as error:
-            raise in_context(f"Tower {index}", error) from error
+    return ledgers

@@ -6,8 +6,7 @@ from unittest import mock
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._reduction import ledger
-from rlmetrics._stateful import backlog
+from rlmetrics._engine import collector, ledger
 from tests.benchmarks.memory import changing_keys, measure, same_key
 from tests.support import IN_CI, Clock
 from tests.support.scenario import RULES
@@ -22,7 +21,7 @@ from tests.support.scenario import RULES
 )
 def test_only_concat_grows(name, calls):
     adds = 400 if name in ("concat", "rows") else 2000
-    with mock.patch.object(backlog, "_BYTES", 32_000):
+    with mock.patch.object(collector, "_LEAST_LIMIT", 32_000):
         few, many = (measure(RULES[name], calls, count) for count in (adds, 10 * adds))
     if name == "concat":
         assert many[1] > 3 * few[1]
@@ -46,7 +45,7 @@ def test_a_new_worker_for_every_task_leaves_the_driver_flat():
             clock.now += 5 if task == 0 else 0
             driver.merge(worker.drain())
         held = len(
-            pickle.dumps([driver._Metrics__state.interval.ledger.seconds, driver.state_dict()])
+            pickle.dumps([driver._Metrics__state.collector.fold()[-1].seconds, driver.state_dict()])
         )
         assert driver.reduce() == {"window": tasks - 3, "rate": tasks / 5}
         return held

@@ -77,7 +77,7 @@ def test_keys_that_are_made_up_without_end_are_forgotten():
     for interval in range(60):
         metrics.add({"ever": 1, **{f"{interval}/{index}": 1.0 for index in range(200)}})
         assert metrics.reduce()["ever"] == interval + 1
-    assert len(metrics._Metrics__state.names) < 5000
+    assert len(metrics._Metrics__state.collector.known.leaves) < 5000
 
 
 @pytest.mark.parametrize("rules", [None, {"k0": rlm.Max(), "k1": rlm.Sum()}])

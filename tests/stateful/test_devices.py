@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._stateful import backlog
+from rlmetrics._engine import collector
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
 from tests.support import IN_CI, NAN, Clock, assert_same, need, pickled, shared_error
@@ -100,7 +100,7 @@ def test_any_mix_of_waiting_and_host_values_equals_reading_at_once(device, calls
     clock, rules = Clock(), {**RULES, "views": {"a": rlm.Concat(), "b": rlm.Window(3)}}
     waiting, at_once = (rlm.Metrics(rules, clock=clock) for _ in range(2))
     stalls = device.busy() if len(calls) < min(most, 3) else device.as_if_busy()
-    with mock.patch.object(backlog, "_MOST_REMOTE_CALLS", most), stalls:
+    with mock.patch.object(collector, "_MOST_UNREAD_CALLS", most), stalls:
         for index, (values, single, weight, step, away) in enumerate(calls):
             values = values[0] if single and not np.ndim(weight) else values
             host = np.array(values)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._stateful import backlog
+from rlmetrics._engine import collector
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
 from tests.support import IN_CI, NAN, Clock, Counting, assert_same, needs_signals
@@ -51,7 +51,7 @@ def other_state():
 
 
 def folding_add(metrics, _):
-    metrics._Metrics__state.backlog.limit = 1
+    metrics._Metrics__state.collector.buffer.limit = 1
     metrics.add({"loss": 5.0, "ever": 5.0})
 
 
@@ -113,7 +113,7 @@ def test_real_signals_lose_no_value_and_split_no_call(size):
         metrics.add(tree)
         state = metrics.state_dict()
         spare.load_state_dict(state)
-        with mock.patch.object(backlog, "_BYTES", 500), ctrl_c_after(chooser.uniform(2e-4, 2e-3)):
+        with mock.patch.object(collector, "_LEAST_LIMIT", 500), ctrl_c_after(chooser.uniform(2e-4, 2e-3)):
             for finished in range(200):
                 metrics.add(tree)
                 finished += 1
