@@ -414,7 +414,7 @@ def _read_batch(
     if isinstance(located, Share):
         is_own = np.zeros(array.shape, bool)
         for piece in located.pieces:
-            is_own[tuple(slice(*span) for span in piece.region)] = True
+            is_own[tuple(slice(span.start, span.stop) for span in piece.region)] = True
         own_weight = check_weight(is_own * _weights_of(array, checked_weight))
     return _Batch(array, checked_weight, own_weight, _read_groups(groups, array.shape))
 

@@ -3,6 +3,7 @@ import contextlib
 import copy
 import inspect
 import pickle
+import random
 import threading
 import time
 import warnings
@@ -269,7 +270,7 @@ def test_a_bad_merge_changes_nothing():
     driver.add({"x": 1})
     with pytest.raises(TypeError, match="drain"):
         driver.merge([good])
-    with pytest.raises(ValueError, match="a dict in partial 1"):
+    with pytest.raises(ValueError, match="'x' is a number .* but a dict"):
         driver.merge(good, partial({"x": {"y": 1}}))
     with pytest.raises(ValueError, match=r"Mean\(\) here but by Max\(\) in partial 1"):
         driver.merge(good, partial({"x": 1}, {"x": rlm.Max()}))
@@ -280,7 +281,7 @@ def test_values_stay_in_order_when_the_communicator_fails():
     class Flaky(CutOffComm):
         def allgather(self, obj):
             # Another thread adds while this one waits, so it must not be locked out.
-            tree = {"td": [2], "last": 2, "n": 2, "shape": {"changed": 1}}
+            tree = {"td": [2], "last": 2, "n": 2}
             adder = threading.Thread(target=metrics.add, args=(tree,))
             adder.start()
             adder.join()
@@ -292,7 +293,7 @@ def test_values_stay_in_order_when_the_communicator_fails():
     metrics = rlm.Metrics(rules, comm=Flaky(0, 1), clock=clock)
     metrics.add({"td": [1], "last": 1, "n": 4, "shape": 1})
     clock.now = 1
-    with pytest.warns(UserWarning, match="dropped: 'shape'"), pytest.raises(ConnectionError):
+    with pytest.raises(ConnectionError):
         metrics.reduce()
     clock.now = 2
     assert_same(metrics.reduce(), {"td": np.array([1, 2]), "last": 2, "n": 3.0, "shape": 1.0})
@@ -445,3 +446,50 @@ def test_a_reduce_that_fails_on_all_ranks_can_be_retried_after_one_has_reset():
         return metrics.reduce()
 
     assert run_ranks(rank, 2) == [{"x": "text"}] * 2
+
+
+@pytest.mark.parametrize("late", [{"loss": {"policy": 1}}, {"rows": [[1, 2, 3]]}])
+def test_a_key_keeps_its_kind_and_shape_until_the_reduce_has_ended(late):
+    class Slow(CutOffComm):
+        def allgather(self, obj):
+            with pytest.raises(ValueError, match=repr(next(iter(late)))):
+                run_ranks(lambda _: metrics.add(late), 1)
+            return [obj]
+
+    metrics = rlm.Metrics({"rows": rlm.Concat()}, comm=Slow(0, 1))
+    metrics.add({"loss": 1, "rows": [[1, 2]]})
+    metrics.reduce()
+    metrics.add(late)
+    assert metrics.peek(local=True).keys() == late.keys()
+
+
+@pytest.mark.parametrize("weight", [None, 0.3])
+def test_a_long_interval_keeps_its_digits(weight):
+    tree = {"lr": 3e-4, "time": 1.7e9 + 0.1}
+    metrics = rlm.Metrics()
+    for _ in range(30_000):
+        metrics.add(tree, weight=weight)
+    assert metrics.reduce() == pytest.approx(tree, rel=5e-15, abs=0)
+
+
+def test_numbers_of_any_type_stay_exact_while_the_keys_keep_changing():
+    metrics = rlm.Metrics({"*": rlm.Sum()})
+    chooser = random.Random(0)
+    wanted = {}
+    for _ in range(1500):
+        keys = chooser.sample(range(30), 3)
+        tree = {f"k{key}": [2**53 + 1, np.float32(0.5), True][key % 3] for key in keys}
+        metrics.add(tree)
+        for key, value in tree.items():
+            wanted[key] = wanted.get(key, 0) + np.array(value).item()
+    assert repr(metrics.reduce()) == repr(wanted)
+
+
+@pytest.mark.parametrize("key", [1.0, True])
+def test_a_known_int_key_is_not_found_by_a_float_or_a_bool(key):
+    metrics = rlm.Metrics()
+    for _ in range(2):
+        metrics.add({1: 1.0, 2: {1: 1.0}, "a": {1: {"b": 1.0}}})
+    for tree in ({key: 1.0}, {"a": {key: {"b": 1.0}}}):
+        with pytest.raises(TypeError, match="str or int"):
+            metrics.add(tree)

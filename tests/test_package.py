@@ -21,14 +21,15 @@ PUBLIC = """
     ThreadComm TorchComm Window all_tower_reduce allgather_flat contains_multiple count_multiples
     flatten_lists flatten_tree nanmean nanmoments reduce_towers split_evenly standardize
     check_communicator check_reducer metric_trees run_ranks shards __version__ Sink
-    NanMoments Rule Scaling Timer Tree Values check_split
+    NanMoments Rule Scaling Timer Tree Values check_split PerWorker
 """
 
 # Stored pickles name these modules, so they stay where they are. Any other module is private.
 RELEASED_MODULES = """
     comm/collective comm/jax comm/protocol comm/threads comm/torch intervals metrics moments
     reducers/base reducers/basic reducers/concat reducers/quantiles reducers/recent
-    reducers/standing sinks/console sinks/csv sinks/jsonl sinks/tensorboard testing/laws
+    reducers/standing reducers/workers
+    sinks/console sinks/csv sinks/jsonl sinks/tensorboard testing/laws
     testing/ranks testing/strategies towers/builder towers/leaf towers/pure training/checkpoints
     training/episodes training/logger training/normalizer trees
 """

@@ -1,8 +1,8 @@
 """Programs written against a release keep working, and what they stored still opens.
 
-The fixtures in release_4d14783/ were made by that commit, and the others by c45ea1c. None is ever
-made again. Beside each test is what the stored object had been given. The states and line logs of
-c45ea1c are read in stateful/test_state.py and sinks/test_line_logs.py.
+A folder of fixtures that is named for a commit was made by it, and the others by c45ea1c. None is
+ever made again. Beside each test is what the stored object had been given. The tests of each class
+read some more of them.
 """
 
 import inspect
@@ -17,24 +17,27 @@ import pytest
 import rlmetrics as rlm
 from rlmetrics import testing
 from tests.stored_subclasses import Count, Range, Rounded, Scaled, Total
-from tests.support import NAN, ROOT, Clock, assert_same, need
+from tests.support import NAN, ROOT, Clock, CutOffComm, assert_same, need
 
 FIXTURES = ROOT / "tests/fixtures"
 SECOND_RELEASE = FIXTURES / "release_4d14783"
+THIRD_RELEASE = FIXTURES / "release_c25ddc9"
 SIGNATURES = {
     "c45ea1c": json.loads((FIXTURES / "signatures_format_1.json").read_text()),
     "4d14783": json.loads((SECOND_RELEASE / "signatures.json").read_text()),
+    "c25ddc9": json.loads((THIRD_RELEASE / "signatures.json").read_text()),
 }
 # On Windows before Python 3.13, `time.monotonic` ticks too slowly for a timer.
-CORRECTED_DEFAULTS = {"Metrics": {"clock": repr(time.perf_counter)}}
+# A Logger with no `start` no longer takes the run to begin at step 0.
+CORRECTED_DEFAULTS = {"Metrics": {"clock": repr(time.perf_counter)}, "Logger": {"start": "None"}}
 
 
 def stored(name):
     return pickle.loads((FIXTURES / f"pickles_format_1/{name}.pickle").read_bytes())
 
 
-def stored_by_second_release(name):
-    data = (SECOND_RELEASE / f"{name}.pickle").read_bytes()
+def unpickled(release, name):
+    data = (release / f"{name}.pickle").read_bytes()
     if b"numpy._core" in data and np.lib.NumpyVersion(np.__version__) < "1.26.1":
         pytest.skip("this numpy cannot open the arrays that numpy 2 pickled")
     return pickle.loads(data)
@@ -174,7 +177,7 @@ def test_episodes():
     assert plain.finished
     with pytest.raises(ValueError, match="'terms/goal' is a number"):
         terms.step({"goal": {"far": [1, 1]}}, [False, False])
-    ended = terms.step({"goal": [1, 1], "fuel": [NAN, -2]}, [True, True])
+    ended = terms.step({"goal": [1, 1], "fuel": [0, -2]}, [True, True])
     assert [(r["terms"], r["length"]) for r in ended.values()] == [
         ({"goal": 1, "fuel": 0}, 1),
         ({"goal": 5, "fuel": -2}, 3),
@@ -240,7 +243,7 @@ def test_a_state_with_views():
 
 def test_a_pickled_metrics_with_its_timer():
     # Every key got 1 and 2 in an interval of two seconds, and then 4 and NaN in one second.
-    metrics, timer, clock, empty = stored_by_second_release("metrics")
+    metrics, timer, clock, empty = unpickled(SECOND_RELEASE, "metrics")
     with timer:
         clock.now += 1
     stats = {"mean": 4.0, "std": NAN, "min": 4.0, "max": 4.0, "count": 1}
@@ -263,7 +266,7 @@ def test_a_pickled_metrics_with_its_timer():
 def test_a_pickled_logger(tmp_path, monkeypatch, capsys):
     # It logged 100 steps after two seconds. A second later, it had 50 more and a loss of 3.
     monkeypatch.chdir(tmp_path)
-    logger, metrics, clock = stored_by_second_release("logger")
+    logger, metrics, clock = unpickled(SECOND_RELEASE, "logger")
     metrics.add({"steps": 50, "loss": 5})
     clock.now += 1
     row = logger.log(200)
@@ -278,7 +281,7 @@ def test_pickled_sinks(tmp_path, monkeypatch, capsys):
     # Each had written one row, at step 100.
     reader = need("tensorboard.backend.event_processing.event_accumulator").EventAccumulator
     monkeypatch.chdir(tmp_path)
-    for sink in stored_by_second_release("sinks"):
+    for sink in unpickled(SECOND_RELEASE, "sinks"):
         sink({"x": 2}, 200)
     assert (tmp_path / "run/log.csv").read_text() == "step,x\n200,2\n"
     assert (tmp_path / "run/log.jsonl").read_text() == '{"step": 200, "x": 2}\n'
@@ -289,7 +292,7 @@ def test_pickled_sinks(tmp_path, monkeypatch, capsys):
 def test_pickled_checkpoints(tmp_path, monkeypatch):
     # It keeps two files, and writes "weights" into each.
     monkeypatch.chdir(tmp_path)
-    checkpoints = stored_by_second_release("checkpoints")
+    checkpoints = unpickled(SECOND_RELEASE, "checkpoints")
     paths = [checkpoints.save(step) for step in (1, 2, 3)]
     assert [path.exists() for path in paths] == [False, True, True]
     assert checkpoints.latest().name == "policy-000000000003.txt"
@@ -299,7 +302,7 @@ def test_pickled_checkpoints(tmp_path, monkeypatch):
 def test_the_other_pickles_of_the_second_release():
     # The Normalizer had [1, 10] and [3, 30] before a sync, then [5, 20]. Env 1 ended on the first
     # step, with rewards of [1, 2]. The builder had one step, with an alpha of [1.0].
-    normalizer, episodes, builder = stored_by_second_release("others")
+    normalizer, episodes, builder = unpickled(SECOND_RELEASE, "others")
     assert normalizer([3.0, 20.0]).tolist() == [0, 0]
     assert normalizer.drain().mean.tolist() == [5, 20]
     ended = episodes.step([1, 0], [True, False])
@@ -315,3 +318,63 @@ def test_an_infinite_ema_of_the_second_release_starts_afresh():
     metrics.load_state_dict(json.loads(state))
     metrics.add({"x": 3})
     assert metrics.reduce() == {"x": 3}
+
+
+def from_third_release(name, rules=None, comm=None):
+    """The Metrics of that name, once from its state and once from its pickle."""
+    loaded = rlm.Metrics(rules, comm=comm, clock=Clock())
+    loaded.load_state_dict(json.loads((THIRD_RELEASE / f"{name}.json").read_text()))
+    yield loaded
+    pickled = unpickled(THIRD_RELEASE, name)
+    yield pickled[0] if isinstance(pickled, tuple) else pickled
+
+
+def test_every_reducer_of_the_third_release():
+    # Every key got 1 and 2 in one interval. In the next second it got 4 and NaN, which were drained
+    # and merged back, and a worker's 6.
+    stats = {"mean": 5.0, "std": 2**0.5, "min": 4.0, "max": 6.0, "count": 2}
+    wanted = {
+        **{"mean": 5.0, "rows": 5.0, "low": 4.0, "high": 6.0, "sum": 10.0, "last": 6, "rate": 10.0},
+        **{"stats": stats, "concat": np.array([4, NAN, 6]), "quantiles": {"p50": 5.0}, "ema": 3.25},
+        **{"window": 4.0, "tail": np.array([NAN, 6]), "ever": 13.0, "best": 6.0, "newest": 6},
+        **{"scaled": 50.0, "count": 2, "range": 2.0, "rounded": 4.0, "total": 10.0, "inside": 32.5},
+        "a": {7: "é", "none": None},
+    }
+    for metrics in from_third_release("metrics", every_reducer()):
+        resaved = rlm.Metrics(every_reducer(), clock=Clock())
+        resaved.load_state_dict(metrics.state_dict())
+        assert_same([metrics.reduce(), resaved.reduce()], [wanted] * 2)
+        assert metrics.skipped_nans["mean"] == 1
+    assert_same(unpickled(THIRD_RELEASE, "metrics")[-1].reduce(), wanted)  # This was a copy.
+    assert repr(unpickled(THIRD_RELEASE, "reducers")) == repr(every_reducer())
+
+
+def test_quantiles_of_the_third_release():
+    # "many" got the integers from -500 to 4,499 and infinity. So did "ever", and later 0.5.
+    quantiles = rlm.Quantiles(0, 0.25, 0.5, 1)
+    rules = {"few": quantiles, "many": quantiles, "ever": rlm.Lifetime(quantiles)}
+    many = np.arange(-500, 4500)
+    for metrics in from_third_release("quantiles", {**rules, "tail": rlm.Window(5, quantiles)}):
+        metrics.add(dict.fromkeys(rules, many))
+        result = metrics.reduce()
+        assert list(result["tail"].values()) == [1, 1.5, 2, 3]
+        for key in rules:
+            *finite, largest = result[key].values()
+            assert finite == pytest.approx(np.quantile(many, [0, 0.25, 0.5]), rel=0.01)
+            assert largest == (4499 if key == "few" else np.inf)
+
+
+def test_a_key_whose_reducer_has_changed_comes_in_as_its_result():
+    # Each key got 2 and 8. "min_q_max" took their minimum, and the others their mean.
+    rules = {"perf": rlm.Sum(), "cost": {"tokens": rlm.Sum()}}
+    for metrics in from_third_release("default_rules", rules):
+        names = rlm.flatten_tree(metrics.peek())
+        assert list(names.values()) == [5, 5, 2, 5, 5, 5]
+        metrics.add({"MaxEpRet": 6, "Returns Min": 6, "perf": {"tokens": 6}, "loss": 8})
+        assert list(rlm.flatten_tree(metrics.reduce()).values()) == [6, 5, 2, 11, 5, 6]
+
+
+def test_the_state_of_rank_1_of_the_third_release():
+    # It had pooled 100 steps, and added 10 since.
+    metrics = next(from_third_release("rank_1", {"steps": rlm.Lifetime()}, CutOffComm(1, 2)))
+    assert metrics.peek(local=True) == {"steps": 110}

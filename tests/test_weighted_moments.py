@@ -104,10 +104,11 @@ def test_a_view_is_read_row_by_row(shape, block, data):
     array = np.arange(math.prod(shape)).reshape(shape)
     view = array.transpose(data.draw(st.permutations(range(len(shape)))))
     view = view[tuple(data.draw(st.slices(size)) for size in view.shape)]
+    rules = {"x": rlm.Window(1000, rlm.Sum()), "last": rlm.Last()}
     with mock.patch.object(weights, "BLOCK", block):
-        blocks = [each.tolist() for each in weights.flat_blocks(view)]
-    flat = view.ravel().tolist()
-    assert blocks == [flat[start : start + block] for start in range(0, len(flat), block)]
+        assert rlm.nanmoments(view, weight=view % 2).n == np.count_nonzero(view % 2)
+        result = rlm.reduce_towers([dict.fromkeys(rules, view)], rules=rules)
+    assert_same(result, {"x": int(view.sum()), "last": view.flat[-1] if view.size else NAN})
 
 
 fractional = st.just(0.0) | st.floats(0.01, 5)

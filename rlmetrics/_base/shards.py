@@ -167,11 +167,9 @@ def _processes_in_order(what: str, sharding: Sharding, comm: Ranks) -> tuple[Seq
 
 def locate_weight(weight: Any) -> Weight | Share:
     """Check as much of a weight as can be read without waiting."""
-    if type(weight) in NUMBER_TYPES and 0 <= weight < 1e308:
-        return float(weight)
     if weight is None:
         return None
-    located = locate("weight", weight, None)
+    located = weight if type(weight) in NUMBER_TYPES else locate("weight", weight, None)
     return located if isinstance(located, Share) else check_weight(located)
 
 
@@ -199,22 +197,23 @@ def hold(pieces: Sequence[Piece]) -> None:
 
     It waits for no device. Scalars in one place are copied by one operation.
     """
-    scalars: dict[Any, list[Piece]] = {}
-    for piece in pieces:
-        framework = framework_of(type(piece.array))
+    copies: dict[int, Any] = {}  # By `id`: a copy, and for a scalar its place in that.
+    scalars: dict[Any, list[Any]] = {}
+    for array in {id(piece.array): piece.array for piece in pieces}.values():
+        framework = framework_of(type(array))
         if framework is None:
-            piece.array = piece.array.copy()
-        elif piece.array.shape:
-            piece.array = framework.copy(piece.array)
+            copies[id(array)] = array.copy(), None
+        elif array.shape:
+            copies[id(array)] = framework.copy(array), None
         else:
-            scalars.setdefault((framework, framework.place(piece.array)), []).append(piece)
+            scalars.setdefault((framework, framework.place(array)), []).append(array)
     for (framework, _), alike in scalars.items():
         for start in range(0, len(alike), _LONGEST_STACK):
             few = alike[start : start + _LONGEST_STACK]
-            stack = framework.stack([piece.array for piece in few])
-            for index, piece in enumerate(few):
-                piece.array = stack
-                piece.index = index
+            stack = framework.stack(few)
+            copies |= {id(scalar): (stack, index) for index, scalar in enumerate(few)}
+    for piece in pieces:
+        piece.array, piece.index = copies[id(piece.array)]
 
 
 def fetch(pieces: Sequence[Piece], *, are_held: bool = False) -> None:

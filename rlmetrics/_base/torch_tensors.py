@@ -162,7 +162,7 @@ def _read_together(arrays: Sequence[Any]) -> list[np.ndarray[Any, Any]]:
     if len(arrays) == 1:
         return [_to_numpy(_plain(arrays[0]))]
     with _no_autocast():
-        flat = _to_numpy(torch.cat([_plain(array).reshape(-1) for array in arrays]))
+        flat = _to_numpy(torch.cat([_plain(array).flatten() for array in arrays]))
     offsets = itertools.accumulate(map(torch.numel, arrays), initial=0)
     bounds = itertools.pairwise(offsets)
     return [flat[start:stop].reshape(each.shape) for each, (start, stop) in zip(arrays, bounds)]

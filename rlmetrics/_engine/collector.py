@@ -117,6 +117,8 @@ class KnownKeys:
 class Collector:
     """The values that one worker has taken in during one interval. It has no lock of its own."""
 
+    outlives_calls = True  # So that any thread or stream may have made the copies that it holds.
+
     def __init__(self, rules: Rules, comm: Ranks, known: KnownKeys | None = None) -> None:
         self.rules = rules
         self.comm = comm  # It decides which shards of a global array count here.
@@ -165,10 +167,11 @@ class Collector:
         root = self.known.root
         number = 1.0  # The weight of each plain number.
         if weight is not None:
-            weight = number = locate_weight(weight)
-            if type(weight) is not float:  # Then no number is plain, so none may be known.
+            weight = locate_weight(weight)
+            if type(weight) is float:
+                number = weight
+            else:  # Then even a known number needs an entry, for its own weight.
                 root = _Branch(())
-                number = 1.0
         found: list[_Found] = []
         self._walk(tree if type(tree) is dict else as_branch(tree), root, (), found)
         entries = self._entries(found, weight, where) if found else ()
@@ -190,7 +193,7 @@ class Collector:
     def _walk(
         self, node: dict[Any, Any], branch: _Branch, masks: Sequence[Any], found: list[_Found]
     ) -> None:
-        """Append each leaf's value. Only a known number gets its code here. The rest are `found`."""
+        """Append each leaf's value. A known number gets its code here, and the rest are `found`."""
         codes = self.buffer.codes
         values = self.buffer.values
         known = branch.codes
@@ -262,7 +265,7 @@ class Collector:
         A user's reducer may fail, and must do so in the call that is to blame. So that call is
         read and folded at once.
         """
-        if not all([entry.leaf.rule.is_built_in for entry in entries]):
+        if not all(entry.leaf.rule.is_built_in for entry in entries):
             _read(entries, are_held=False)
             return False
         buffer = self.buffer
@@ -318,7 +321,9 @@ class Collector:
     def _fold(self, calls: Sequence[Any]) -> None:
         ledger = self.ledger
         self.buffer.trim(calls[-PER_CALL])
-        faults = _read_or_drop(calls[3::PER_CALL]) if self.buffer.unread_calls else {}
+        faults = {}
+        if self.buffer.unread_calls:
+            faults = _read_or_drop(calls[3::PER_CALL], are_held=self.outlives_calls)
         changes = fold(self.rules, ledger, self.known.leaves, self.buffer, calls, faults)
         # A fold visits each of its keys and copies their windows, so it must take in as much.
         buffer = Buffer(max(_LEAST_ROOM, _slots_for(self.rules, changes)))
@@ -361,7 +366,7 @@ def _masks_of(key: object, node: Mapping[Any, Any], masks: Sequence[Any]) -> Seq
 def _entry(leaf: Leaf, value: Any, weight: Any, masks: Sequence[Any], comm: Ranks) -> Entry:
     """Check all that can be checked of a value without waiting for a device."""
     takes_weights = leaf.kind == NUMBER and leaf.rule.takes_weights
-    if not takes_weights and getattr(weight, "shape", ()):
+    if not takes_weights and isinstance(weight, Weights | Share) and weight.shape:
         weight = None
     what = repr(leaf.name)
     if leaf.kind != NUMBER:
@@ -463,7 +468,7 @@ def _pieces_of(entries: Iterable[Entry]) -> list[Piece]:
     return [piece for share in shares.values() for piece in share.pieces]
 
 
-def _read(entries: Sequence[Entry], *, are_held: bool) -> None:
+def _read(entries: Sequence[Entry], are_held: bool) -> None:
     """Bring entries to the host, and finish checking them. It can be done again."""
     unread = [entry for entry in entries if entry.is_unread]
     fetch(_pieces_of(unread), are_held=are_held)
@@ -471,15 +476,15 @@ def _read(entries: Sequence[Entry], *, are_held: bool) -> None:
         _resolve(entry)
 
 
-def _read_or_drop(entries_of_calls: Sequence[Sequence[Entry]]) -> dict[int, str]:
+def _read_or_drop(entries_of_calls: Sequence[Sequence[Entry]], are_held: bool) -> dict[int, str]:
     """Read all calls, and say by their indices why any had a bad weight or a failed computation."""
     try:
-        _read([entry for entries in entries_of_calls for entry in entries], are_held=True)
+        _read([entry for entries in entries_of_calls for entry in entries], are_held)
     except Exception:
         faults = {}
         for index, entries in enumerate(entries_of_calls):
             try:
-                _read(entries, are_held=True)
+                _read(entries, are_held)
             except Exception as error:
                 faults[index] = str(error)
         if not faults:  # No call is to blame, so it was a signal handler's error.

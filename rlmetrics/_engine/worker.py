@@ -37,7 +37,7 @@ from rlmetrics.reducers.standing import Lifetime
 
 
 class History(NamedTuple):
-    """What the ranks compare in each collective call, to know that they have been through the same."""
+    """What the ranks compare, to know that they have been through the same."""
 
     rounds: int = 0  # How many reduces and syncs have ended.
     loaded: str | None = None  # The digest of a state that was loaded since the last of them.
@@ -167,7 +167,7 @@ def packed(state: State, worker: int, now: float) -> Partial:
 
 
 def check_faults(state: State, partials: Sequence[Partial]) -> None:
-    """Raise for the calls that any rank had to drop, and forget this rank's, so as to raise once."""
+    """Raise for the calls that any rank had to drop, and forget them so as to raise once."""
     sentences = [
         f"A call{f' on rank {rank}' if len(partials) > 1 else ''} with {names} was dropped: {why}"
         for rank, partial in enumerate(partials)

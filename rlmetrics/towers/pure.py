@@ -78,6 +78,7 @@ def _collected(
             f"weights must have one for each of {len(towers)} towers, got {len(weights)}."
         )
     collector = Collector(rules, comm)
+    collector.outlives_calls = False
     for index, (tower, weight) in enumerate(zip(towers, weights)):
         try:
             collector.add(tower, weight, NO_STEP, f"in tower {index}")

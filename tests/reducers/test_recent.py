@@ -51,7 +51,7 @@ def test_a_later_interval_beats_a_greater_step():
     metrics.reduce()
     add(metrics, 2, step=5)
     add(metrics, 3)
-    assert newest(metrics) == [1, 3, 2]
+    assert newest(metrics) == [1, 2, 3]
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=25))
@@ -119,3 +119,54 @@ def test_the_last_value_is_exact_whenever_it_was_folded(between, last):
         metrics.add({"x": value})
         between(metrics)
     assert repr(metrics.reduce()) == repr({"x": last})
+
+
+class OwnLast(rlm.Last):
+    pass
+
+
+def saved_and_loaded(metrics):
+    metrics.load_state_dict(metrics.state_dict())
+
+
+@pytest.mark.parametrize("between", [id, repr, pickled, rlm.Metrics.sync, saved_and_loaded])
+@pytest.mark.parametrize("form", [int, lambda x: [x], lambda x: [x] * 40_000])
+@pytest.mark.parametrize("rule", [rlm.Last(), rlm.Window(1), OwnLast()], ids=repr)
+def test_a_value_with_no_step_takes_the_last_one_of_its_key(rule, form, between):
+    def last_of(*calls):
+        metrics = rlm.Metrics({"*": rule})
+        for key, value, step in calls:
+            metrics.add({key: form(value)}, step=step)
+            changed = between(metrics)
+            metrics = changed if isinstance(changed, rlm.Metrics) else metrics
+        return metrics.reduce()["lr"]
+
+    assert last_of(("lr", 1, 5), ("lr", 2, None)) == 2
+    assert last_of(("lr", 1, 5), ("lr", 2, 3), ("lr", 3, None)) == 1
+    assert last_of(("other", 0, 9), ("lr", 1, None), ("lr", 2, 3)) == 2
+
+
+def test_a_step_is_not_taken_from_another_worker_or_interval():
+    metrics = rlm.Metrics(RULES)
+    worker = rlm.Metrics(RULES)
+    add(metrics, 0, step=9)
+    metrics.reduce()
+    add(worker, 1, step=5)
+    metrics.merge(worker.drain())
+    add(metrics, 2)
+    assert newest(metrics) == [0, 2, 1]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 4), st.integers(0, 1)), min_size=1))
+def test_a_peek_between_merges_changes_no_window(drains):
+    def run(between):
+        rules = {"x": rlm.Window(4, rlm.Concat())}
+        driver = rlm.Metrics(rules)
+        workers = [rlm.Metrics(rules) for _ in range(3)]
+        for index, (worker, count, step) in enumerate(drains):
+            workers[worker].add({"x": [10 * index + n for n in range(count)]}, step=step)
+            driver.merge(workers[worker].drain())
+            between(driver)
+        return driver.reduce()["x"].tolist()
+
+    assert run(rlm.Metrics.peek) == run(id)

@@ -101,7 +101,7 @@ def test_a_failed_log_keeps_the_values():
             assert logger.log(1)["x"] == 0.5
 
     assert "rank 1: step" in str(shared_error(bad_step, 2))
-    metrics = rlm.Metrics({"r": rlm.Stats()})
+    metrics = rlm.Metrics({"?": rlm.Stats()})
     metrics.add({"r": 1, "r/mean": 2})
     with pytest.raises(ValueError, match="'r/mean'"):
         rlm.Logger(metrics, []).log(1)

@@ -18,7 +18,7 @@ import rlmetrics as rlm
 from rlmetrics._engine import collector
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import IN_CI, NAN, Clock, assert_same, need, pickled, shared_error
+from tests.support import NAN, Clock, assert_same, need, pickled, shared_error
 from tests.support.devices import cuda, jax_cpu, lazy
 from tests.support.interrupts import interrupt_at
 from tests.support.scenario import RULES
@@ -53,7 +53,7 @@ def test_add_reads_nothing_and_a_reduce_makes_a_few_transfers(device, calls):
 def test_add_returns_while_a_jitted_step_with_20_outputs_still_runs():
     device, metrics = jax_cpu(), rlm.Metrics()
     step = device.jax.jit(lambda zero: {f"k{index}": zero + index for index in range(20)})
-    for _ in range(2):  # Once the fast path has learnt these keys, it must not wait either.
+    for _ in range(2):  # Once it knows these keys, it must not wait either.
         metrics.add(device.jax.block_until_ready(step(device.zero)))
     with device.busy():
         for _ in range(5):
@@ -132,10 +132,11 @@ def test_types_and_shapes_are_checked_at_once(device):
             ({"x": 1.0}, pair, ValueError, r"'x' has shape \(\) but weight"),
             ({"x": pair}, -1, ValueError, "weight"),
             ({"x": [pair, row]}, None, ValueError, "'x' is a ragged"),
-            ({"x": pair, "rows": pair}, None, ValueError, "'rows': rows of shape"),
         ]:
             with pytest.raises(error, match=words):
                 metrics.add(tree, weight=weight)
+    with pytest.raises(ValueError, match="'rows': rows of shape"):
+        metrics.add({"x": pair, "rows": pair})
     assert_same(metrics.reduce(), {"rows": np.array([[1.0, 3.0]])})
 
 
@@ -179,11 +180,12 @@ def test_a_call_with_a_users_reducer_is_read_at_once():
         metrics.add({"own": 1}, weight=device.put(-1))
     with device.reads() as reads:
         metrics.add({"own": device.put([1, 2]), "x": device.put([1])})
-    assert (len(reads), metrics.reduce()) == (2, {"own": 2, "x": 1})
+    assert (len(reads), metrics.reduce()) == (1, {"own": 2, "x": 1})
     with pytest.raises(ValueError, match="tower with 'x': weight must be"):
         rlm.reduce_towers([{"x": 1}], weights=[device.put(-1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "adds"), [(1, 1500), (1, 15_000), (1 << 20, 20), (1 << 20, 200)])
 def test_what_waits_is_bounded_in_calls_and_in_bytes(size, adds):
     torch, metrics, held = need("torch"), rlm.Metrics(), weakref.WeakSet()
@@ -253,6 +255,7 @@ def test_a_waiting_call_keeps_no_graph(shape):
     )
 
 
+@pytest.mark.slow
 def test_changing_shapes_do_not_compile_without_end():
     device, metrics, compiled = jax_cpu(), rlm.Metrics(), []
     framework = need("rlmetrics._base.jax_arrays")
@@ -318,6 +321,7 @@ def test_any_sequence_of_many_device_scalars_waits_in_order(device):
     assert (reads, metrics.reduce()["x"].tolist()) == ([], list(range(150)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 def test_an_error_from_a_signal_handler_costs_no_waiting_call(error):
@@ -329,7 +333,7 @@ def test_an_error_from_a_signal_handler_costs_no_waiting_call(error):
         metrics.peek()
 
     with mock.patch.multiple(need("rlmetrics._base.torch_tensors"), is_remote=lambda _: True):
-        for point in itertools.count(step=1 if IN_CI else 7):
+        for point in itertools.count():
             metrics, interrupted = rlm.Metrics({"*": rlm.Sum()}), True
             metrics.add(tree, weight=weight)
             with contextlib.suppress(RuntimeError):  # An error in a reducer gets its key's name.

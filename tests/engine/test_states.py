@@ -1,3 +1,4 @@
+import functools
 import io
 import json
 
@@ -8,8 +9,11 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
+from tests.stored_subclasses import Count
 from tests.support import (
+    NAN,
     ROOT,
+    Counting,
     Clock,
     CutOffComm,
     assert_same,
@@ -64,19 +68,118 @@ def test_a_run_saved_on_two_ranks_resumes_on_any_number(size):
     assert run_ranks(after, size) == [wanted] * size
 
 
-@pytest.mark.parametrize(("seat", "steps"), [(CutOffComm(1, 2), 10), (CutOffComm(0, 1), 15)])
-def test_unshared_values_return_on_their_rank_alone_and_a_loss_warns(seat, steps):
-    earlier = rlm.Metrics(RULES)
-    earlier.add({"steps": 10})
-    earlier.reduce()
-    saver = rlm.Metrics(RULES, comm=CutOffComm(0, 2))
-    saver.load_state_dict(earlier.state_dict())
-    saver.add({"steps": 5})
-    loader = rlm.Metrics(RULES, comm=seat)
-    with pytest.warns(UserWarning, match="may not be exact"):
-        loader.load_state_dict(saver.state_dict())
-    earlier.merge(loader.drain())
-    assert earlier.reduce() == {"steps": steps}
+def saved_between_logs(sync=False, then=()):
+    """Rank 0's state, of a total of 100 to which two ranks have added 10 each."""
+
+    def rank(comm):
+        metrics = rlm.Metrics(RULES, comm=comm)
+        metrics.add({"steps": 50})
+        metrics.reduce()
+        metrics.add({"steps": 10})
+        if sync:
+            metrics.sync()
+        metrics.add(dict.fromkeys(then, 1))
+        return through_json(metrics.state_dict())
+
+    return run_ranks(rank, 2)[0]
+
+
+@pytest.mark.parametrize("seat", [CutOffComm(0, 1), CutOffComm(1, 2), CutOffComm(1, 3)])
+@pytest.mark.parametrize("options", [{}, {"sync": True, "then": ["steps"]}])
+def test_a_lifetime_that_would_lack_values_for_good_is_refused(seat, options):
+    metrics = rlm.Metrics(RULES, comm=seat)
+    metrics.add({"loss": 1})
+    with pytest.raises(ValueError, match=r"'steps'.*sync.*strict=False"):
+        metrics.load_state_dict(saved_between_logs(**options))
+    assert metrics.peek(local=True) == {"loss": 1}
+
+
+@pytest.mark.parametrize(
+    ("seat", "strict", "steps"),
+    [
+        (CutOffComm(0, 1), False, 110),
+        (CutOffComm(1, 2), False, 100),
+        (CutOffComm(0, 2), True, 110),
+        (CutOffComm(2, 3), True, 100),
+    ],
+)
+def test_unpooled_values_return_on_their_rank_alone(seat, strict, steps):
+    metrics = rlm.Metrics(RULES, comm=seat)
+    metrics.load_state_dict(saved_between_logs(), strict=strict)
+    assert metrics.peek(local=True) == {"steps": steps}
+
+
+def test_a_state_that_lacks_some_of_one_interval_warns():
+    metrics = rlm.Metrics(RULES)
+    with pytest.warns(UserWarning, match="one interval") as caught:
+        metrics.load_state_dict(saved_between_logs(sync=True, then=["loss"]))
+    assert caught[0].filename == __file__
+    assert metrics.reduce() == {"steps": 120, "loss": 1}
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_after_a_sync_rank_0s_state_resumes_on_any_number_of_ranks(size):
+    def before(comm):
+        clock = Clock()
+        metrics = rlm.Metrics(scenario.RULES, comm=comm, clock=clock)
+        scenario.record(metrics, comm.rank, 3, 0)
+        clock.now = scenario.SECONDS * (comm.rank == 1)
+        metrics.sync()
+        return through_json(metrics.state_dict()), metrics.reduce(), metrics.skipped_nans
+
+    def after(state, comm):
+        metrics = rlm.Metrics(scenario.RULES, comm=comm, clock=Clock())
+        metrics.load_state_dict(state)
+        return through_json(metrics.state_dict()), metrics.reduce(), metrics.skipped_nans
+
+    state, unbroken, nans = run_ranks(before, 3)[0]
+    assert_same(unbroken, scenario.expected(3, 0))
+    for ranks in (size, 1):  # The resumed run saves at once, and is resumed in its turn.
+        state, *resumed = run_ranks(functools.partial(after, state), ranks)[0]
+        assert_same(resumed, [unbroken, nans])
+
+
+def test_a_sync_is_one_allgather_and_keeps_all_values_if_it_fails():
+    def rank(comm):
+        counting = Counting(comm)
+        metrics = rlm.Metrics(comm=counting)
+        metrics.add({"x": comm.rank, "y": "text" if comm.rank else 1})
+        with pytest.raises(ValueError, match="'y' is a number on rank 0"):
+            metrics.sync()
+        return counting.calls, metrics.peek(local=True)["x"]
+
+    assert run_ranks(rank, 2) == [(1, 0), (1, 1)]
+
+
+def test_without_strict_only_the_keys_whose_reducer_has_changed_are_dropped():
+    saver = rlm.Metrics(RULES)
+    saver.add({"steps": 5, "return": 1})
+    saver.reduce()
+    saver.add({"steps": 5, "return": [NAN, 3], "loss": 2})
+    metrics = rlm.Metrics({**RULES, "return": rlm.Window(50)})
+    with pytest.raises(ValueError, match=r"'return'.*strict=False"):
+        metrics.load_state_dict(saver.state_dict())
+    metrics.load_state_dict(saver.state_dict(), strict=False)
+    assert (metrics.reduce(), metrics.skipped_nans) == ({"steps": 10, "loss": 2}, {})
+
+
+@pytest.mark.parametrize("depth", [200, 1000, 100_000])
+def test_a_state_that_nests_too_deep_is_refused(depth):
+    class Deep(Count):
+        def result(self, partial):
+            return 0
+
+        def merge(self, left, right):
+            return deep
+
+    deep = functools.reduce(lambda inner, _: [inner], range(depth), [])
+    metrics = rlm.Metrics({"x": Deep(0)})
+    state = metrics.state_dict()
+    with pytest.raises(ValueError, match="damaged"):
+        metrics.load_state_dict({**state, "local": deep})
+    metrics.add({"x": 1})
+    with pytest.raises(ValueError, match=r"'x'.*128 levels"):
+        metrics.state_dict()
 
 
 def test_if_only_some_ranks_load_the_next_collective_raises():
@@ -122,7 +225,7 @@ def test_downtime_is_not_counted():
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        (lambda state: {"format": 2}, ValueError, "format 2, which is newer"),
+        (lambda state: {"format": 3}, ValueError, "format 3, which is newer"),
         (lambda state: {}, ValueError, "lacks"),
         (lambda state: json.dumps(state), TypeError, "state must be"),
         (lambda state: {**state, "local": object()}, ValueError, "damaged"),

@@ -1,5 +1,6 @@
 """How work and memory grow, counted in function calls and bytes. Nothing here is timed."""
 
+import pickle
 import tracemalloc
 from unittest import mock
 
@@ -7,7 +8,12 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
+from rlmetrics._engine import collector, ledger
 from tests.benchmarks.growth import calls_made
+from tests.benchmarks.memory import changing_keys, measure, same_key
+from tests.stored_subclasses import Count
+from tests.support import Clock
+from tests.support.scenario import RULES
 
 
 def peak_bytes(work):
@@ -38,9 +44,10 @@ def test_filling_a_large_window_is_linear_whatever_the_size_of_the_arrays(size):
     assert values_merged(768_000) < 5 * 768_000
 
 
-def test_other_keys_cost_a_call_nothing():
+@pytest.mark.parametrize("rule", [rlm.Mean(), Count(0)], ids=repr)
+def test_other_keys_cost_a_call_nothing(rule):
     def cost(others):
-        metrics, tree = rlm.Metrics({"w": rlm.Window(100)}), {"x": 1.0, "w": np.ones(1000)}
+        metrics, tree = rlm.Metrics({"w": rlm.Window(100), "*": rule}), {"x": 1.0, "w": np.ones(1000)}
         metrics.add({f"k{index}": 1.0 for index in range(others)})
         metrics.add(tree)
         repr(metrics)
@@ -113,3 +120,94 @@ def test_a_wide_cycle_is_refused_at_once(kind):
             metrics.add({"x": cycle})
 
     assert calls_made(work) < 5000
+
+
+@pytest.mark.parametrize("calls", [same_key, pytest.param(changing_keys, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [name for name in RULES if name != "quantiles"])
+def test_only_concat_grows(name, calls):
+    adds = 400 if name in ("concat", "rows") else 2000
+    with mock.patch.object(collector, "_LEAST_ROOM", 800):
+        few, many = (measure(RULES[name], calls, count) for count in (adds, 10 * adds))
+    if name == "concat":
+        assert many[1] > 3 * few[1]
+    else:
+        assert many[0] < 1.3 * few[0] + 20_000
+        assert many[1] < 1.3 * few[1]
+
+
+@pytest.mark.slow
+def test_quantiles_stop_growing():
+    few, many = (measure(RULES["quantiles"], same_key, adds) for adds in (20_000, 200_000))
+    assert many[0] < 1.3 * few[0]
+    assert many[1] < 1.3 * few[1]
+
+
+def test_a_new_worker_for_every_task_leaves_the_driver_flat():
+    def bytes_held(tasks):
+        driver = rlm.Metrics(rules, clock=clock)
+        for task in range(tasks):
+            worker = rlm.Metrics(rules, clock=clock)
+            worker.add({"window": task, "rate": 1})
+            clock.now += 5 if task == 0 else 0
+            driver.merge(worker.drain())
+        held = len(
+            pickle.dumps([driver._Metrics__state.collector.fold()[-1].seconds, driver.state_dict()])
+        )
+        assert driver.reduce() == {"window": tasks - 3, "rate": tasks / 5}
+        return held
+
+    clock, rules = Clock(), {"window": RULES["window"], "rate": RULES["rate"]}
+    with mock.patch.object(ledger, "_MOST_WORKERS", 4):
+        assert bytes_held(1000) < 1.3 * bytes_held(100)
+
+
+@pytest.mark.parametrize(
+    ("rule", "tree"),
+    [
+        (rlm.Window(10**6), lambda index: {"x": np.ones(100)}),
+        (rlm.Window(10**6, rlm.Concat()), lambda index: {"x": np.ones((50, 2))}),
+        (rlm.Mean(), lambda index: {f"k{index}": 1.0}),
+        (rlm.PerWorker(), lambda index: {"x": 1.0}),
+    ],
+    ids=["window", "window of rows", "new keys", "per worker"],
+)
+def test_merging_one_partial_at_a_time_is_linear(rule, tree):
+    def cost(count):
+        partials = []
+        for index in range(count):
+            worker = rlm.Metrics({"*": rule})
+            worker.add(tree(index))
+            partials.append(worker.drain())
+        driver = rlm.Metrics({"*": rule})
+        sizes = []
+
+        def counting(self, partials, merge=rlm.Window._merge_many):
+            sizes.extend(len(partial[0]) for partial in partials)
+            return merge(self, partials)
+
+        with mock.patch.object(rlm.Window, "_merge_many", counting):
+            calls = calls_made(lambda: [*map(driver.merge, partials), driver.reduce()])
+        return np.array([calls, sum(sizes)])
+
+    assert (cost(1000) <= 35 * cost(100)).all()
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [lambda key: {key: 1j}, lambda key: {key: {1.5: 1}}, lambda key: {key: 1, "x": "text"}],
+    ids=["value", "key", "clash"],
+)
+@pytest.mark.slow
+def test_refused_adds_with_ever_new_keys_leave_little(tree):
+    def peak(count):
+        metrics = rlm.Metrics()
+        metrics.add({"x": 1})
+
+        def work():
+            for index in range(count):
+                with pytest.raises((TypeError, ValueError)):
+                    metrics.add(tree(f"key {index}"))
+
+        return peak_bytes(work)
+
+    assert peak(60_000) < 1.3 * peak(30_000)

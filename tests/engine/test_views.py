@@ -84,7 +84,7 @@ def test_ranks_must_have_the_same_views():
 )
 def test_bad_dicts(rule, error, words):
     with pytest.raises(error, match=words):
-        rlm.Metrics({"r": rule})
+        rlm.Metrics({"r*": rule})
 
 
 def test_peek_changes_nothing_and_local_does_not_communicate():

@@ -121,8 +121,10 @@ class Ranks(RuleBasedStateMachine):
 
     def record(self, metrics, rank, keys, value, weight, step):
         metrics.add(dict.fromkeys(keys, value), weight=weight, step=step)
-        weight, step = 1 if weight is None else weight, -1 if step is None else step
-        self.model.own[rank] += [(key, value, weight, step) for key in keys]
+        for key in keys:
+            earlier = [entry[3] for entry in self.model.own[rank] if entry[0] == key]
+            own_step = [-1, *earlier][-1] if step is None else step
+            self.model.own[rank].append((key, value, 1 if weight is None else weight, own_step))
 
     @rule(rank=ranks, calls=calls)
     def add(self, rank, calls):

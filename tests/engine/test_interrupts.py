@@ -14,7 +14,7 @@ import rlmetrics as rlm
 from rlmetrics._engine import collector
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import IN_CI, NAN, Clock, Counting, assert_same, needs_signals
+from tests.support import NAN, Clock, Counting, assert_same, needs_signals
 from tests.support.interrupts import ctrl_c_after, interrupt_at
 
 RULES = {
@@ -33,7 +33,7 @@ def busy(comm=None):
     for _ in range(2):
         metrics.add({"loss": 1.0, "ever": 2.0})
     metrics.add({**MIXED, "views": 3})
-    for _ in range(2):  # The second call starts a table.
+    for _ in range(2):
         metrics.add({"loss": 2.0, "kl": 1.0})
     return metrics
 
@@ -51,7 +51,7 @@ def other_state():
 
 
 def folding_add(metrics, _):
-    metrics._Metrics__state.collector.buffer.limit = 1
+    metrics._Metrics__state.collector.buffer.room = 1
     metrics.add({"loss": 5.0, "ever": 5.0})
 
 
@@ -64,6 +64,7 @@ CALLS = {
     "add a huge array": (lambda m, huge: m.add({"array": huge}), lambda: np.zeros(140_000)),
     "add a key that moves": (lambda m, _: m.add({"ever": 1, "moves": {"down": 1}}), list),
     "reduce": (lambda m, _: m.reduce(), list),
+    "sync": (lambda m, _: m.sync(), list),
     "peek": (lambda m, _: m.peek(), list),
     "drain": (lambda m, _: m.drain(), list),
     "merge": (lambda m, partial: m.merge(partial, partial), drained),
@@ -85,13 +86,14 @@ def what_follows(metrics):
 @pytest.mark.parametrize(
     ("name", "wrap"), [*((name, None) for name in CALLS), ("reduce", Counting), ("peek", Counting)]
 )
-def test_an_interrupt_at_any_point_leaves_the_call_whole_or_undone(name, wrap):
+@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_interrupt_at_any_point_leaves_the_call_whole_or_undone(name, wrap, stride):
     (call, make), seen = CALLS[name], set()
     argument, comm = make(), wrap and wrap(rlm.LocalComm())
     whole = busy(comm)
     call(whole, argument)
     allowed = {what_follows(whole), what_follows(busy(comm))}
-    for point in itertools.count(step=1 if IN_CI or name.startswith("add k") else 13):
+    for point in itertools.count(step=stride):
         metrics = busy(comm)
         interrupted = interrupt_at(point, call, metrics, argument)
         seen.add(what_follows(metrics))
@@ -99,21 +101,22 @@ def test_an_interrupt_at_any_point_leaves_the_call_whole_or_undone(name, wrap):
         if not interrupted:
             break
     assert seen == allowed
-    assert len(seen) == (1 if name == "peek" else 2)
+    assert len(seen) == (1 if name in ("peek", "sync") else 2)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 @needs_signals
 @pytest.mark.parametrize("size", [1, 200])
 def test_real_signals_lose_no_value_and_split_no_call(size):
     rules, chooser = {"*": rlm.Lifetime()}, random.Random(0)
     tree = {"a": 1, "b": 1, "c": np.ones(size, int), "d": np.ones(size, int)}
-    for _ in range(1000 if IN_CI else 100):
+    for _ in range(1000):
         metrics, spare, finished = rlm.Metrics(rules), rlm.Metrics(rules), 0
         metrics.add(tree)
         state = metrics.state_dict()
         spare.load_state_dict(state)
-        with mock.patch.object(collector, "_LEAST_LIMIT", 500), ctrl_c_after(chooser.uniform(2e-4, 2e-3)):
+        with mock.patch.object(collector, "_LEAST_ROOM", 12), ctrl_c_after(chooser.uniform(2e-4, 2e-3)):
             for finished in range(200):
                 metrics.add(tree)
                 finished += 1

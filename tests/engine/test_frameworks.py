@@ -27,13 +27,25 @@ def loss_of(x):
 for index in range(3000):
     loss_of(torch.full((2,), index % 2 * 2.0, requires_grad=True)).backward()
 print(metrics.reduce())
+
+stats = rlm.Metrics({"x": rlm.Stats()})
+
+@torch.compile(backend="eager")
+def logged(x):
+    stats.add({"x": x * 2})
+    stats.merge(stats.drain())
+    towers = rlm.reduce_towers([{"x": x}], rules={"x": rlm.Stats()})
+    return [result["x"]["std"] for result in (stats.peek(), stats.reduce(), towers)]
+
+print(logged(torch.tensor([1.0, 3.0])))
 """
 
 
-def test_add_inside_a_compiled_function():
+@pytest.mark.slow
+def test_calls_inside_a_compiled_function():
     need_installed("torch")  # In a process of its own, since the compiler changes all of torch.
     wanted = {"loss": 2.0, "tail": 1.0, "calls": 3000, "plain": 1.5}
-    assert run(sys.executable, "-c", COMPILED_LOSS).strip() == repr(wanted)
+    assert run(sys.executable, "-c", COMPILED_LOSS).splitlines() == [repr(wanted), "[2.0, 2.0, 1.0]"]
 
 
 def test_add_is_refused_while_a_stand_in_for_a_cuda_graph_is_captured():
@@ -154,3 +166,27 @@ def test_a_weight_may_come_in_pieces_on_a_device():
     assert not reads
     assert metrics.reduce() == {"x": 1.0, "y": 9.0}
     assert rlm.reduce_towers([{"x": [1.0, 9.0]}], weights=[weight]) == {"x": 1.0}
+
+
+def test_held_float16_tensors_under_cpu_autocast():
+    torch = need("torch")
+
+    class Tagged(torch.Tensor):
+        """A subclass is held, even on the CPU."""
+
+    metrics = rlm.Metrics()
+    half = torch.tensor([1, 3], dtype=torch.float16).as_subclass(Tagged)
+    with torch.autocast("cpu"):
+        for _ in range(2):
+            metrics.add({"all": half, "first": half[0], "second": half[1]})
+        assert metrics.reduce() == {"all": 2, "first": 1, "second": 3}
+
+
+def test_one_held_jax_array_is_read_by_an_explicit_transfer():
+    device = jax_cpu()
+    metrics = rlm.Metrics()
+    array = device.put(np.float32([1, 3]))
+    with device.jax.transfer_guard("disallow"), device.as_if_busy(), device.reads() as reads:
+        metrics.add({"x": array})
+        assert metrics.reduce() == {"x": 2}
+    assert len(reads) == 1
