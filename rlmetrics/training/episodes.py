@@ -137,8 +137,7 @@ class Episodes:
 
         Args:
             reward: Rewards of shape (n,) or (n, 1), or a nested dict of such terms, which may come
-                straight from Gymnasium's infos, with their `_key` masks. NaN makes a return NaN,
-                but is skipped in a term.
+                straight from Gymnasium's infos, with their `_key` masks. NaN makes a return NaN.
             terminated: Bools, or 0 and 1, of shape (n,) or (n, 1). For Stable-Baselines3, `dones`.
             truncated: The same, for episodes that were cut short. Without it, they are read from
                 `TimeLimit.truncated` in `infos`.
@@ -418,8 +417,7 @@ def _read_terms(node: object, path: Path, shape: Shape) -> Table:
     """The terms at or below `path`, with 0 where a mask says that an env did not give one."""
     items = children(node)
     if items is None:
-        array = _read_rows(f"reward {name_of(path)!r}", node, shape)
-        return {("reward", path): np.where(np.isnan(array), 0.0, array)}
+        return {("reward", path): _read_rows(f"reward {name_of(path)!r}", node, shape)}
     check_depth(path)
     branch = dict(items)
     terms: Table = {}

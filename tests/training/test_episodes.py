@@ -112,7 +112,7 @@ def test_reset_drops_unfinished_episodes_and_pending_resets():
 
 def test_terms_may_come_late_be_missing_or_have_masks():
     episodes = rlm.Episodes(1, autoreset="same_step")
-    episodes.step({"goal": [1], "cost": {"fuel": [NAN]}, "_goal": np.array([True])}, [False])
+    episodes.step({"goal": [1], "cost": {"fuel": [0]}, "_goal": np.array([True])}, [False])
     (record,) = episodes.step({"cost": {"fuel": [-2], "time": [-4]}, "none": None}, [True]).values()
     assert record["terms"] == {"goal": 1, "cost": {"fuel": -2, "time": -4}}
     assert record["return"] == -5
@@ -194,6 +194,11 @@ def test_a_nan_reward_makes_its_return_nan_and_metrics_counts_it():
     metrics.add(record)
     assert metrics.reduce()["return"] == 4
     assert metrics.skipped_nans == {"return": 1}
+
+
+def test_a_nan_term_makes_its_sum_and_the_return_nan():
+    (record,) = rlm.Episodes(1, autoreset="same_step").step({"a": [NAN], "b": [2]}, [1]).values()
+    assert_same([record["return"], record["terms"]], [NAN, {"a": NAN, "b": 2.0}])
 
 
 def test_a_mask_clears_the_terms_below_it():

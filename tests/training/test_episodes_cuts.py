@@ -78,7 +78,7 @@ def play_one_env(run, env, mode, quota, terms, infos):
             if terminated or truncated:
                 sums = [0.0] * len(rewards)
                 for row in episode:
-                    sums = [s if terms and math.isnan(r) else s + r for s, r in zip(sums, row)]
+                    sums = [s + r for s, r in zip(sums, row)]
                 record = {"return": sum(sums), "length": len(episode), "truncated": truncated}
                 if terms:
                     record |= {"terms/goal": sums[0], "terms/cost/fuel": sums[1]}
