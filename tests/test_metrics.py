@@ -270,7 +270,7 @@ def test_a_bad_merge_changes_nothing():
     driver.add({"x": 1})
     with pytest.raises(TypeError, match="drain"):
         driver.merge([good])
-    with pytest.raises(ValueError, match="'x' is a number .* but a dict"):
+    with pytest.raises(ValueError, match=r"'x' is a number .* but a dict"):
         driver.merge(good, partial({"x": {"y": 1}}))
     with pytest.raises(ValueError, match=r"Mean\(\) here but by Max\(\) in partial 1"):
         driver.merge(good, partial({"x": 1}, {"x": rlm.Max()}))

@@ -260,8 +260,9 @@ def _local_entries(state: State, ledger: Ledger, encode: Callable[[Any], Any]) -
 def state_dict(state: State, comm: Communicator, now: float) -> dict[str, Any]:
     local = _local_entries(state, merge(state.rules, state.collector.fold()), states.encode)
     sealed = states.seal("Metrics", comm, local=local, **_saved(state, now, states.encode))
-    if local:
-        marks = {(sealed["checksum"], 0): False}
+    mark = sealed["checksum"], 0
+    if local and state.knows(mark) is None:  # It may be the very state that was loaded.
+        marks = {mark: False}
         state.collector.ledger.marks = newest(state.collector.ledger.marks | marks, MOST_MARKS)
         state.remember(marks)
     return sealed

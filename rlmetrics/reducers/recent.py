@@ -115,13 +115,13 @@ class _Recent(NamedTuple):
 class _Ordered(Reducer):
     """A reducer whose partial knows the age of its values."""
 
-    _fields: type[_Newest | _Recent]
+    _named: type[_Newest | _Recent]
 
     def _changed(self, partial: Any, method: str, *arguments: int) -> Any:
-        """Apply a method of `_fields`, unless the partial is empty or is a subclass's own kind."""
-        if not (isinstance(partial, tuple) and len(partial) == len(self._fields._fields)):
+        """Apply a method of `_named`, unless the partial is empty or is a subclass's own kind."""
+        if not (isinstance(partial, tuple) and len(partial) == len(self._named._fields)):
             return partial
-        return tuple(getattr(self._fields(*partial), method)(*arguments))
+        return tuple(getattr(self._named(*partial), method)(*arguments))
 
     def _at_step(self, partial: Any, step: int) -> Any:
         return self._changed(partial, "at_step", step)
@@ -145,7 +145,7 @@ class Last(_Ordered):
     """
 
     _traits = Traits(ordered=True, picks=True)
-    _fields = _Newest
+    _named = _Newest
 
     def empty(self) -> Any:
         return None
@@ -191,7 +191,7 @@ class Window(_Ordered):
     {'r': 6.0}
     """
 
-    _fields = _Recent
+    _named = _Recent
 
     def __init__(self, size: SupportsInt, of: Reducer = _MEAN) -> None:
         check_inner("of", of)

@@ -10,14 +10,24 @@ import threading
 
 import numpy as np
 import pytest
-
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import NAN, Clock, CutOffComm, assert_same, need, need_installed, needs_fork, pickled, run, scenario
+from tests.support import (
+    NAN,
+    Clock,
+    CutOffComm,
+    assert_same,
+    need,
+    need_installed,
+    needs_fork,
+    pickled,
+    run,
+    scenario,
+)
 
 each_way = pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 

@@ -47,7 +47,10 @@ def test_filling_a_large_window_is_linear_whatever_the_size_of_the_arrays(size):
 @pytest.mark.parametrize("rule", [rlm.Mean(), Count(0)], ids=repr)
 def test_other_keys_cost_a_call_nothing(rule):
     def cost(others):
-        metrics, tree = rlm.Metrics({"w": rlm.Window(100), "*": rule}), {"x": 1.0, "w": np.ones(1000)}
+        metrics, tree = (
+            rlm.Metrics({"w": rlm.Window(100), "*": rule}),
+            {"x": 1.0, "w": np.ones(1000)},
+        )
         metrics.add({f"k{index}": 1.0 for index in range(others)})
         metrics.add(tree)
         repr(metrics)

@@ -45,7 +45,10 @@ print(logged(torch.tensor([1.0, 3.0])))
 def test_calls_inside_a_compiled_function():
     need_installed("torch")  # In a process of its own, since the compiler changes all of torch.
     wanted = {"loss": 2.0, "tail": 1.0, "calls": 3000, "plain": 1.5}
-    assert run(sys.executable, "-c", COMPILED_LOSS).splitlines() == [repr(wanted), "[2.0, 2.0, 1.0]"]
+    assert run(sys.executable, "-c", COMPILED_LOSS).splitlines() == [
+        repr(wanted),
+        "[2.0, 2.0, 1.0]",
+    ]
 
 
 def test_add_is_refused_while_a_stand_in_for_a_cuda_graph_is_captured():

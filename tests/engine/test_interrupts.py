@@ -116,7 +116,10 @@ def test_real_signals_lose_no_value_and_split_no_call(size):
         metrics.add(tree)
         state = metrics.state_dict()
         spare.load_state_dict(state)
-        with mock.patch.object(collector, "_LEAST_ROOM", 12), ctrl_c_after(chooser.uniform(2e-4, 2e-3)):
+        with (
+            mock.patch.object(collector, "_LEAST_ROOM", 12),
+            ctrl_c_after(chooser.uniform(2e-4, 2e-3)),
+        ):
             for finished in range(200):
                 metrics.add(tree)
                 finished += 1

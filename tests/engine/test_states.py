@@ -13,8 +13,8 @@ from tests.stored_subclasses import Count
 from tests.support import (
     NAN,
     ROOT,
-    Counting,
     Clock,
+    Counting,
     CutOffComm,
     assert_same,
     need,
