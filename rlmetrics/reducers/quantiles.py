@@ -1,7 +1,13 @@
-"""The reducer of quantiles."""
+"""The reducer of quantiles, which counts how often each value occurs.
+
+Where there are too many distinct values, it drops the low bits of their float64, so that near ones
+share a bucket. It sets the lowest bit that it keeps if any that it drops was set. So dropping bits
+twice equals dropping them once, the split does not matter, and 0, 0.5 and 1 stay exact.
+"""
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,30 +18,27 @@ from rlmetrics._base.arrays import Array, as_floats
 from rlmetrics._base.checks import real_number
 from rlmetrics.reducers.base import Reducer, Traits, built_in
 
-MOST_EXACT = 1024
-
-# Saved states hold bucket codes, so these three constants are part of the state format.
-_ACCURACY = 0.0099  # Just under 1%, to leave room for rounding.
-_WIDTH = math.log((1 + _ACCURACY) / (1 - _ACCURACY))  # Of a bucket, on the log scale.
-_BIAS = 40_000  # Lifts the bucket of the smallest float above 0, so that codes sort as values do.
+_MOST_BUCKETS = 2048
+# This leaves 7 bits of the mantissa, and so an error under 1%. From there on, buckets are added.
+_MOST_DROPPED = 45
 
 
-class Sketch(NamedTuple):
-    """The partial of `Quantiles`."""
+class _Buckets(NamedTuple):
+    """The partial of `Quantiles`, which is held as a plain tuple."""
 
-    below: int  # How many values were -inf.
-    above: int  # How many were inf.
-    low: float  # The finite extrema.
+    values: Array  # Distinct and in order.
+    counts: Array
+    dropped: int  # How many low bits the values have lost.
+    low: float  # The exact extrema.
     high: float
-    items: Array  # The finite values themselves while `counts` is None, and then bucket codes.
-    counts: Array | None
 
 
 @built_in("_qs", "_keys")
 class Quantiles(Reducer):
     """A dict of quantiles, under keys such as `"p50"` and `"p99.9"`. It ignores weights above 0.
 
-    They equal `np.quantile` up to 1,024 finite values, and are within 1% beyond that.
+    They equal `np.quantile` up to 2,048 distinct values, however often each occurs. Beyond that
+    they are as fine as 2,048 buckets allow, and within 1%.
 
     Args:
         *qs: One or more distinct quantiles, each from 0 to 1.
@@ -43,9 +46,11 @@ class Quantiles(Reducer):
     >>> from rlmetrics import reduce_towers
     >>> reduce_towers([{"t": [30, 10]}, {"t": 20}], rules={"t": Quantiles(0.5, 0.99)})
     {'t': {'p50': 20.0, 'p99': 29.8}}
+    >>> reduce_towers([{"won": [0] * 5000 + [1] * 10_000}], rules={"won": Quantiles(0.25, 0.5)})
+    {'won': {'p25': 0.0, 'p50': 1.0}}
     """
 
-    _traits = Traits(keeps=MOST_EXACT)
+    _traits = Traits(keeps=_MOST_BUCKETS)
 
     def __init__(self, *qs: float) -> None:
         self._qs = [real_number("Each quantile in qs", q, maximum=1) for q in qs]
@@ -57,104 +62,90 @@ class Quantiles(Reducer):
         return f"{type(self).__name__}({', '.join(map(repr, self._qs))})"
 
     def empty(self) -> Any:
-        return tuple(
-            Sketch(below=0, above=0, low=np.inf, high=-np.inf, items=np.empty(0), counts=None)
-        )
+        return self.partial(np.empty(0), None)
 
     def partial(self, values: Array, weights: Array | None) -> Any:
-        return tuple(_sketch_of(as_floats(values)))
+        values = np.sort(as_floats(values))
+        low = values.min(initial=math.inf)
+        high = values.max(initial=-math.inf)
+        return _compacted(_Buckets(values, np.ones(len(values), np.int64), 0, low, high))
 
     def merge(self, left: Any, right: Any) -> Any:
         return self._merge_many([left, right])
 
     def result(self, partial: Any) -> dict[str, float]:
-        return dict(zip(self._keys, _quantiles_of(Sketch(*partial), self._qs)))
+        buckets = _Buckets(*partial)
+        return {key: _quantile(buckets, q) for key, q in zip(self._keys, self._qs)}
 
     def _merge_many(self, partials: Sequence[Any]) -> Any:
-        return tuple(_merge_sketches([Sketch(*partial) for partial in partials]))
+        all_values, all_counts, dropped, lows, highs = zip(*partials)
+        values = np.concatenate(all_values, dtype=np.float64)
+        counts = np.concatenate(all_counts, dtype=np.int64)
+        order = values.argsort(kind="stable")  # This kind is quick on stretches that are in order.
+        joined = _Buckets(values[order], counts[order], max(dropped), min(lows), max(highs))
+        return _compacted(joined)
 
 
-def _sketch_of(values: Array) -> Sketch:
-    """The sketch of flat float64 values without NaN."""
-    finite = values[np.isfinite(values)]
-    infinities = len(values) - len(finite)
-    below = int(np.count_nonzero(values == -np.inf)) if infinities else 0
-    low = float(finite.min(initial=np.inf))
-    high = float(finite.max(initial=-np.inf))
-    return _merge_sketches([Sketch(below, infinities - below, low, high, finite, None)])
+def _compacted(given: _Buckets) -> tuple[Any, ...]:
+    """The partial of float64 values that are in order, but may repeat or be too many."""
 
+    def fits(dropped: int) -> bool:
+        return bool(np.count_nonzero(_is_new(_rounded(given.values, dropped))) <= _MOST_BUCKETS)
 
-def _merge_sketches(sketches: Sequence[Sketch]) -> Sketch:
-    exact = [sketch.items for sketch in sketches if sketch.counts is None]
-    buckets = [(sketch.items, sketch.counts) for sketch in sketches if sketch.counts is not None]
-    items = np.concatenate([np.empty(0), *exact])
-    counts = None
-    if buckets or len(items) > MOST_EXACT:
-        buckets.append((_encode(items), np.ones(len(items))))
-        items, counts = _add_buckets(buckets)
-    return Sketch(
-        below=sum(sketch.below for sketch in sketches),
-        above=sum(sketch.above for sketch in sketches),
-        low=min(sketch.low for sketch in sketches),
-        high=max(sketch.high for sketch in sketches),
-        items=items,
-        counts=counts,
-    )
+    dropped = given.dropped
+    if not fits(dropped):
+        dropped = bisect.bisect_left(range(_MOST_DROPPED), True, lo=dropped, key=fits)
+    values = _rounded(given.values, dropped)
+    starts = np.flatnonzero(_is_new(values))
+    values = values[starts] + 0.0  # -0.0 becomes 0.0, whichever of the two came first.
+    counts = np.add.reduceat(given.counts, starts)
 
-
-def _add_buckets(buckets: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
-    """The distinct codes in order, and their total counts in the narrowest type that holds them."""
-    codes = np.concatenate([codes for codes, _ in buckets])
-    counts = np.concatenate([counts for _, counts in buckets])
-    first_code = codes.min()
-    totals = np.bincount(codes - first_code, counts)
-    used = np.flatnonzero(totals)
-    narrowest = np.min_scalar_type(int(totals.max()))
-    return (used + first_code).astype(np.int32), totals[used].astype(narrowest)
-
-
-def _encode(values: Array) -> Array:
-    logs = np.log(np.abs(values), where=values != 0, out=np.zeros(len(values)))
-    codes: Array = np.sign(values) * (np.ceil(logs / _WIDTH) + _BIAS)
-    return codes.astype(np.int32)
-
-
-def _decode(codes: Array) -> Array:
-    """The value that is within the accuracy of both edges of each bucket."""
-    logs = (np.abs(codes) - _BIAS) * _WIDTH + math.log(1 - _ACCURACY)
+    # The narrowest types that lose nothing keep the payload small.
+    counts = counts.astype(np.min_scalar_type(counts.max(initial=0)))
     with np.errstate(all="ignore"):
-        values: Array = np.sign(codes) * np.exp(logs)
-    return values
+        narrow = values.astype(np.float32)
+    if np.array_equal(narrow, values):
+        values = narrow
+    return tuple(_Buckets(values, counts, dropped, float(given.low), float(given.high)))
 
 
-def _quantiles_of(sketch: Sketch, qs: Sequence[float]) -> list[float]:
-    finite_values, finite_counts = _sorted_values(sketch)
-    values = np.concatenate([[-np.inf], finite_values, [np.inf]])
-    ends = np.cumsum(np.concatenate([[sketch.below], finite_counts, [sketch.above]]))
-    return [_quantile(values, ends, q) for q in qs]
+def _rounded(values: Array, dropped: int) -> Array:
+    """The bucket of each float64. It keeps their order."""
+    low_bits = np.uint64((1 << dropped) - 1)
+    bits = values.view(np.uint64)
+    rounded = bits & low_bits
+    rounded += low_bits  # This carries into the lowest kept bit if any of the low bits is set.
+    rounded |= bits
+    rounded &= ~low_bits
+    return rounded.view(np.float64)
 
 
-def _sorted_values(sketch: Sketch) -> tuple[Array, Array]:
-    """The finite values in order, and how often each one occurs."""
-    if sketch.counts is None:
-        return np.sort(sketch.items), np.ones(len(sketch.items), np.int64)
-    values = np.clip(_decode(sketch.items), sketch.low, sketch.high)
-    # One value leaves each outermost bucket, and is replaced by the exact extreme.
-    counts = sketch.counts.astype(np.int64)
-    counts[0] -= 1
-    counts[-1] -= 1
-    return np.concatenate([[sketch.low], values, [sketch.high]]), np.concatenate([[1], counts, [1]])
+def _is_new(values: Array) -> Array:
+    """Which of some values that are in order differ from the one before."""
+    is_new = np.ones(len(values), bool)
+    is_new[1:] = values[1:] != values[:-1]
+    return is_new
 
 
-def _quantile(values: Array, ends: Array, q: float) -> float:
-    """Interpolate as numpy does, in sorted `values` whose running counts are `ends`."""
-    total = int(ends[-1])
-    if not total:
+def _quantile(buckets: _Buckets, q: float) -> float:
+    """Interpolate as numpy does, to the bit."""
+    if not len(buckets.values):
         return math.nan
-    position = (total - 1) * q
+    ends = buckets.counts.cumsum(dtype=np.int64)
+    last = int(ends[-1]) - 1
+
+    def value_at(rank: int) -> float:
+        if rank == 0:
+            return buckets.low
+        if rank == last:
+            return buckets.high
+        bucket = float(buckets.values[ends.searchsorted(rank, "right")])
+        return min(max(bucket, buckets.low), buckets.high)
+
+    position = last * q
     fraction = position % 1
-    lower = float(values[ends.searchsorted(math.floor(position), "right")])
-    upper = float(values[ends.searchsorted(math.ceil(position), "right")])
+    lower = value_at(math.floor(position))
+    upper = value_at(math.ceil(position))
     gap = upper - lower
     if not fraction:
         return lower
@@ -163,3 +154,31 @@ def _quantile(values: Array, ends: Array, q: float) -> float:
     if fraction < 0.5:
         return lower + gap * fraction
     return upper - gap * (1 - fraction)
+
+
+def from_format_1(partial: Sequence[Any]) -> Any:
+    """Return the partial for one that a state or a pickle of format 1 holds.
+
+    That is (how many values were -inf, how many inf, the finite minimum, the finite maximum, items,
+    counts). With counts of None the items are the finite values. Otherwise they are the codes of
+    buckets, sign(x) * (40000 + ceil(ln|x| / ln(1.0099 / 0.9901))), in order.
+    """
+    below, above, low, high, items, counts = partial
+    if counts is None:
+        counts = np.ones(len(items))
+    else:
+        logs = (np.abs(items) - 40_000) * math.log(1.0099 / 0.9901) + math.log(0.9901)
+        with np.errstate(all="ignore"):
+            middles = np.clip(np.sign(items) * np.exp(logs), low, high)
+        # One value leaves each outermost bucket, and is replaced by the exact extreme.
+        items = np.concatenate([[low], middles, [high]])
+        counts = np.concatenate([[1], counts, [1]])
+        counts[1] -= 1
+        counts[-2] -= 1
+    values = np.concatenate([[-math.inf], items, [math.inf]])
+    counts = np.concatenate([[below], counts, [above]]).astype(np.int64)
+    order = [index for index in values.argsort() if counts[index]]
+    values = values[order]
+    low = values.min(initial=math.inf)
+    high = values.max(initial=-math.inf)
+    return _compacted(_Buckets(values, counts[order], 0, low, high))

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import numpy as np
@@ -6,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
+from rlmetrics._engine.states import decode
+from rlmetrics.reducers.quantiles import from_format_1
 from rlmetrics.testing import shards
-from tests.support import INF, NAN, assert_same
+from tests.support import INF, NAN, ROOT, assert_same, through_json
 
 QS = (0, 0.001, 0.25, 0.5, 0.9, 0.999, 1)
 RULES = {"t": rlm.Quantiles(*QS)}
@@ -16,6 +19,8 @@ DATA = {
     "heavy-tailed": lambda random, n: random.pareto(0.5, n),
     "negative": lambda random, n: -random.lognormal(0, 4, n),
     "both signs": lambda random, n: random.standard_cauchy(n),
+    "near 1": lambda random, n: random.normal(1, 1e-3, n),
+    "far from 0": lambda random, n: random.normal(1e9, 1, n),
     "constant": lambda random, n: np.full(n, -0.3),
     "zero-heavy": lambda random, n: random.exponential(size=n) * (random.random(n) < 0.3),
     "all of float64": lambda random, n: 10 ** random.uniform(-307, 308.2, n),
@@ -36,20 +41,54 @@ def test_unsorted_values_and_key_names():
     assert_same(result["t"], {"p50": 20.0, "p99": 29.8, "p99.9": 29.98})
 
 
-@given(st.sampled_from([1, 2, 5, 100, 1024]), st.sampled_from(list(DATA)), st.data())
-def test_few_values_equal_numpy_bit_for_bit(size, kind, data):
-    values = DATA[kind](np.random.default_rng(size), size)
+@given(
+    st.sampled_from([1, 2, 5, 100, 2048]),
+    st.sampled_from([1, 7]),
+    st.sampled_from(list(DATA)),
+    st.data(),
+)
+def test_few_distinct_values_equal_numpy_bit_for_bit(distinct, repeats, kind, data):
+    values = np.tile(DATA[kind](np.random.default_rng(distinct), distinct), repeats)
     assert quantiles([[NAN], *data.draw(shards(values))]) == np.quantile(values, QS).tolist()
 
 
-@pytest.mark.parametrize("size", [1025, 100_000])
-@pytest.mark.parametrize("kind", DATA)
-def test_many_values_are_within_one_percent_however_split(kind, size):
-    values = DATA[kind](np.random.default_rng(0), size)
-    got = quantiles(np.split(values, [3, 3, 900, 1010]))
+@given(st.sampled_from([2049, 3000, 20_000]), st.sampled_from(list(DATA)), st.data())
+def test_many_values_are_within_one_percent_however_split(size, kind, data):
+    values = DATA[kind](np.random.default_rng(size), size)
+    cuts = data.draw(st.lists(st.integers(0, size), max_size=4))
+    got = quantiles(np.split(np.sort(values) if data.draw(st.booleans()) else values, sorted(cuts)))
     np.testing.assert_allclose(got, np.quantile(values, QS), rtol=0.01)
     assert got == quantiles([values])
     assert (got[0], got[-1]) == (values.min(), values.max())
+
+
+def test_scores_are_exact_however_many_there_are():
+    assert quantiles([[0] * 500 + [1] * 1000])[3] == 1
+    lengths = np.random.default_rng(0).integers(0, 2048, 200_000)
+    assert quantiles([lengths]) == np.quantile(lengths, QS).tolist()
+
+
+@pytest.mark.parametrize("score", [0, 0.5, 1])
+def test_round_scores_stay_exact_among_many_other_values(score):
+    others = np.random.default_rng(0).standard_cauchy(10_000)
+    assert quantiles([others, np.full(20_000, score)])[3] == score
+
+
+@pytest.mark.parametrize("middle", [1, -1, 1e9])
+def test_a_narrow_range_is_cut_finely(middle):
+    values = np.linspace(middle - 0.005, middle + 0.005, 20_001)
+    np.testing.assert_allclose(quantiles([values]), np.quantile(values, QS), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["heavy-tailed", "far from 0"])
+def test_a_state_keeps_the_buckets(kind):
+    first, second = DATA[kind](np.random.default_rng(0), 6000).reshape(2, -1)
+    saved = rlm.Metrics(RULES)
+    saved.add({"t": first})
+    loaded = rlm.Metrics(RULES)
+    loaded.load_state_dict(through_json(saved.state_dict()))
+    loaded.add({"t": second})
+    assert list(loaded.reduce()["t"].values()) == quantiles([first, second])
 
 
 @pytest.mark.parametrize("repeats", [1, 1000])
@@ -62,3 +101,47 @@ def test_a_million_latencies_travel_in_under_20_kb():
     metrics = rlm.Metrics(RULES)
     metrics.add({"t": np.random.default_rng(0).lognormal(-5, 3, 1_000_000)})
     assert len(pickle.dumps(metrics.drain())) < 20_000
+
+
+def stored_partial(file, name):
+    """The first partial under a key `name`, wherever it is in a file of states."""
+    found = []
+
+    def look(record):
+        if record.get("path") == [name]:
+            found.append(record["partial"])
+        return record
+
+    json.loads((ROOT / "tests/fixtures" / file).read_text(), object_hook=look)
+    return decode(found[0])
+
+
+MANY = np.append(np.arange(-500, 4500), INF)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "values", "tolerance"),
+    [
+        ("state_format_1.json", "exact", [3], 0),
+        ("state_format_1.json", "sketch", np.arange(1, 2001), 0.01),
+        ("release_c25ddc9/quantiles.json", "few", [3, 1, 2, 2], 0),
+        ("release_c25ddc9/quantiles.json", "many", MANY, 0.01),
+        ("release_c25ddc9/quantiles.json", "ever", MANY, 0.01),
+    ],
+)
+def test_a_partial_of_format_1_keeps_its_quantiles_and_merges(file, name, values, tolerance):
+    qs = (0, 0.25, 0.5, 0.9)
+    reducer = rlm.Quantiles(*qs, 1)
+    partial = from_format_1(stored_partial(file, name))
+    more = np.arange(1000, 1500)
+    merged = reducer.merge(partial, reducer.partial(more, None))
+    for each, pooled in [(partial, values), (merged, np.append(values, more))]:
+        *inner, largest = reducer.result(each).values()
+        np.testing.assert_allclose(inner, np.quantile(pooled, qs), rtol=tolerance)
+        assert (inner[0], largest) == (min(pooled), max(pooled))
+
+
+@pytest.mark.parametrize(("below", "above"), [(0, 0), (2, 0), (1, 3)])
+def test_a_partial_of_format_1_with_no_finite_value(below, above):
+    wanted = rlm.Quantiles(0.5).partial(np.array([-INF] * below + [INF] * above), None)
+    assert_same(from_format_1((below, above, INF, -INF, np.empty(0), None)), wanted)
