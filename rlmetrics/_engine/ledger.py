@@ -10,8 +10,8 @@ import functools
 import heapq
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, TypeVar
 
 from rlmetrics._base.arrays import as_python
 from rlmetrics._base.checks import in_context
@@ -171,80 +171,67 @@ def pack(rules: Rules, ledgers: Sequence[Ledger], worker: int, seconds: float) -
     return Partial(packed, rules.labels, worker)
 
 
-class Source(NamedTuple):
-    """A ledger that has arrived."""
-
-    where: str  # The words that errors use for it, such as "on rank 2".
-    ledger: Ledger
-    sender: Partial
-
-
-def sources_of(partials: Sequence[Partial], where: str) -> list[Source]:
-    """The ledgers of all partials. `where` is such as "on rank", and gets their numbers."""
-    return [
-        Source(f"{where} {index}", ledger, partial)
-        for index, partial in enumerate(partials)
-        for ledger in partial._ledgers
-    ]
+def unpack(rules: Rules, partials: Mapping[str, Partial], left_out: Set[int]) -> dict[str, Ledger]:
+    """One ledger for each partial, under its words for errors, such as "on rank 2"."""
+    ledgers = {}
+    for where, partial in partials.items():
+        parts = [ledger for ledger in partial._ledgers if id(ledger) not in left_out]
+        ledgers[where] = parts[0] if len(parts) == 1 else merge(rules, parts)
+    return ledgers
 
 
-def counted_already(sources: Sequence[Source], known: Callable[[Mark], bool | None]) -> set[int]:
+def counted_already(partials: Iterable[Partial], known: Callable[[Mark], bool | None]) -> set[int]:
     """The `id` of each inherited ledger to leave out. Raise if mixed values would count twice.
 
     `known(mark)` is None unless the receiver has had those values, and then whether by a copy.
     """
     seen: dict[Mark, bool] = {}
     left_out = set()
+    marked = [ledger for partial in partials for ledger in partial._ledgers if ledger.marks]
     # Originals come first and then the later copies, which have all that the earlier ones have.
-    marked = [source for source in sources if source.ledger.marks]
-    marked.sort(key=lambda source: (source.ledger.origin is not None, -len(source.ledger.marks)))
-    for where, ledger, _ in marked:
+    for ledger in sorted(marked, key=lambda each: (each.origin is not None, -len(each.marks))):
         earlier = {mark: seen.get(mark, known(mark)) for mark in ledger.marks}
         if ledger.origin is not None and earlier[ledger.origin] is not None:
             left_out.add(id(ledger))
-            continue
-        for mark, is_copy in ledger.marks.items():
-            if earlier[mark] or (is_copy and earlier[mark] is not None):
-                raise ValueError(
-                    f"Some of the values {where} would count twice, since a copy or a saved state "
-                    "of the same Metrics has brought them too. Drain each copy straight into its "
-                    "original, or drain the original before you copy or save it."
-                )
-        seen |= ledger.marks
+        elif any(was is not None and (was or ledger.marks[mark]) for mark, was in earlier.items()):
+            raise ValueError(
+                "Some values would count twice, since a copy or a saved state of one Metrics has "
+                "brought them too. Drain each copy straight into its original, or drain the "
+                "original before you copy or save it."
+            )
+        else:
+            seen |= ledger.marks
     return left_out
 
 
-def merge_sources(rules: Rules, sources: Sequence[Source]) -> Ledger:
-    return merge(rules, [each.ledger for each in sources], [each.where for each in sources])
-
-
-def check_same_rules(labels: Labels, here: str, source: Source, keys: Iterable[Key]) -> None:
-    """Raise unless the rules of a source's sender agree with `labels` on `keys`."""
-    if source.sender._labels == labels:
+def check_same_rules(
+    labels: Labels, here: str, partials: Mapping[str, Partial], more: Ledger
+) -> None:
+    """Raise unless all partials' rules agree with `labels`, on their keys and those of `more`."""
+    others = {where: each._labels for where, each in partials.items() if each._labels != labels}
+    if not others:
         return
-    for key in sorted(keys, key=repr):  # Every rank must find the same one first.
-        own = label_for(labels, key.name)
-        theirs = label_for(source.sender._labels, key.name)
-        if key.kind == NUMBER and own != theirs:
+    ledgers = [more, *(ledger for partial in partials.values() for ledger in partial._ledgers)]
+    keys = [key for ledger in ledgers for key in ledger.partials if key.kind == NUMBER]
+    for name, where in itertools.product(dict.fromkeys(key.name for key in keys), others):
+        own = label_for(labels, name)
+        theirs = label_for(others[where], name)
+        if own != theirs:
             raise ValueError(
-                f"{key.name!r} is reduced by {own} {here} but by {theirs} {source.where}. "
+                f"{name!r} is reduced by {own} {here} but by {theirs} {where}. "
                 "Build both with the same rules."
             )
 
 
 def pool(rules: Rules, carried: Ledger, ranks: Sequence[Partial]) -> Ledger:
     """The one ledger of all ranks. Every rank gets the same, or the same error."""
-    sources = sources_of(ranks, "on rank")
-    left_out = counted_already(sources, known=lambda mark: None)
-    sources = [source for source in sources if id(source.ledger) not in left_out]
-    keys = set(carried.partials).union(*[source.ledger.partials for source in sources])
-    for source in sources:
-        check_same_rules(ranks[0]._labels, "on rank 0", source, keys)
-    total = merge_sources(rules, sources)
+    partials = {f"on rank {rank}": partial for rank, partial in enumerate(ranks)}
+    check_same_rules(ranks[0]._labels, "on rank 0", partials, carried)
+    ledgers = unpack(rules, partials, counted_already(ranks, known=lambda mark: None))
+    total = merge(rules, list(ledgers.values()), list(ledgers))
     if not _go_together((*carried.partials, *total.partials)):
         names = Names()
-        names.claim(carried.partials, "in earlier intervals")
-        for where, ledger, _ in sources:
+        for where, ledger in {"in earlier intervals": carried, **ledgers}.items():
             names.claim(ledger.partials, where)
     return total
 

@@ -22,12 +22,11 @@ from rlmetrics._engine.ledger import (
     check_same_rules,
     counted_already,
     merge,
-    merge_sources,
     newest,
     pack,
     pool,
     renamed,
-    sources_of,
+    unpack,
 )
 from rlmetrics._engine.rules import ClashError, Key, Rules
 from rlmetrics.comm.collective import exchange
@@ -100,15 +99,15 @@ def forked(state: State) -> State:
 def take_in(state: State, partials: Sequence[Partial]) -> None:
     """Merge other workers' partials into the interval: all of them, or none."""
     rules = state.rules
-    sources = sources_of(partials, "in partial")
-    for source in sources:
-        check_same_rules(rules.labels, "here", source, source.ledger.partials)
+    named = {f"in partial {index}": partial for index, partial in enumerate(partials)}
+    for where, partial in named.items():  # Each needs the same rules only for its own keys.
+        check_same_rules(rules.labels, "here", {where: partial}, Ledger())
     state.collector.make_room()
     # What this worker has drained itself is no copy of anything that it still has.
-    others = [source for source in sources if source.sender._worker != state.number]
-    left_out = counted_already(others, state.knows)
-    sources = [source for source in sources if id(source.ledger) not in left_out]
-    ledger = renamed(rules, merge_sources(rules, sources), [state.number], MERGED_BACK)
+    others = [partial for partial in partials if partial._worker != state.number]
+    ledgers = unpack(rules, named, counted_already(others, state.knows))
+    ledger = merge(rules, list(ledgers.values()), list(ledgers))
+    ledger = renamed(rules, ledger, [state.number], MERGED_BACK)
     try:
         state.collector.merge(ledger)
     except ClashError:  # Perhaps only with a key that has gone.
