@@ -20,6 +20,7 @@ from rlmetrics._engine.rules import (
     TEXT_OF_KIND,
     CheckedRule,
     Key,
+    Leaf,
     Rules,
     checked_rule,
     first_match,
@@ -27,7 +28,10 @@ from rlmetrics._engine.rules import (
 )
 from rlmetrics.comm.protocol import Communicator
 from rlmetrics.moments import Moments
+from rlmetrics.reducers.base import Reducer
 from rlmetrics.reducers.basic import Max, Mean, Min
+from rlmetrics.reducers.quantiles import Quantiles
+from rlmetrics.reducers.standing import Lifetime
 from rlmetrics.trees import name_of
 
 T = TypeVar("T")
@@ -250,15 +254,17 @@ class Loader(NamedTuple):
         for entry in entries:
             key = key_of(entry)
             rule = self.rules.leaf(key.path, key.kind).rule
-            partials = {key: self.decode(entry["partial"])}
-            if (
-                self.format == 1
-                and (moved := _migrated(self.rules, entry, partials[key], is_carried)) is not None
-            ):
-                partials = moved
-            elif not _fits(entry, rule) and self.misfits != "keep":
-                if self.misfits == "drop":
-                    continue
+            partial = self.decode(entry["partial"])
+            if _fits(entry, rule):
+                partials = {key: _migrated(rule.views[key.view].reducer, partial, self.format)}
+            elif self.format == 1 and (old := _reducer_in_format_1(self.rules, entry)):
+                result = old.result(_migrated(old, partial, self.format))
+                partials = _as_one_value(self.rules.leaf(key.path, key.kind), result, is_carried)
+            elif self.misfits == "keep":
+                partials = {key: partial}
+            elif self.misfits == "drop":
+                continue
+            else:
                 raise _other_rules_error(entry, rule)
             ledger.partials |= partials
             if entry["nans"]:
@@ -309,21 +315,47 @@ def migrated_pickle(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**saved, "format": 1, "parts": [part]}
 
 
-def _migrated(rules: Rules, entry: Entry, partial: Any, is_carried: bool) -> dict[Key, Any] | None:
-    """The partials of format 2 for an entry, or None if it needs none or fits no rule."""
-    key = key_of(entry)
-    leaf = rules.leaf(key.path, key.kind)
-    if _fits(entry, leaf.rule):
-        return None
-    # Format 1 had other default rules, and no pattern of it covered a branch.
-    old_rules = [
-        each for each in rules.given.items() if fits_a_leaf(each[1])
-    ] + _DEFAULTS_OF_FORMAT_1
-    index = first_match([pattern for pattern, _ in old_rules], leaf.name)
-    old_rule = checked_rule(old_rules[index or 0][1])
-    if not _fits(entry, old_rule):
-        return None
-    result = old_rule.views[key.view].reducer.result(partial)
+def _migrated(reducer: Reducer, partial: Any, format: int) -> Any:
+    """Only the partial of `Quantiles` has changed.
+
+    It was (how many values were -inf, how many inf, the finite minimum, the finite maximum, items,
+    counts). With counts of None the items were the finite values. Otherwise they were the codes of
+    buckets, sign(x) * (40000 + ceil(ln|x| / ln(1.0099 / 0.9901))), in order.
+    """
+    inner = reducer._of if isinstance(reducer, Lifetime) else reducer
+    if format > 1 or not (isinstance(inner, Quantiles) and isinstance(partial, tuple)):
+        return partial
+    below, above, low, high, items, counts = partial
+    if counts is None:
+        counts = np.ones(len(items))
+    else:
+        logs = (np.abs(items) - 40_000) * math.log(1.0099 / 0.9901) + math.log(0.9901)
+        with np.errstate(all="ignore"):
+            middles = np.clip(np.sign(items) * np.exp(logs), low, high)
+        # One value leaves each outermost bucket, and is replaced by the exact extreme.
+        items = np.concatenate([[low], middles, [high]])
+        counts = np.concatenate([[1], counts, [1]])
+        counts[1] -= 1
+        counts[-2] -= 1
+    counts = np.concatenate([[below], counts, [above]]).astype(np.int64)
+    values = np.concatenate([[-math.inf], items, [math.inf]])[counts > 0]
+    extrema = values.min(initial=math.inf), values.max(initial=-math.inf)
+    return inner._merge_many([(values, counts[counts > 0], 0, *extrema)])
+
+
+def _reducer_in_format_1(rules: Rules, entry: Entry) -> Reducer | None:
+    """The entry's reducer, if format 1 gave it that one by the same rules.
+
+    It had other default rules, and none of its patterns covered a branch.
+    """
+    given = [(pattern, rule) for pattern, rule in rules.given.items() if fits_a_leaf(rule)]
+    patterns, old_rules = zip(*given, *_DEFAULTS_OF_FORMAT_1)
+    rule = checked_rule(old_rules[first_match(patterns, key_of(entry).name) or 0])
+    return rule.views[entry.get("view")].reducer if _fits(entry, rule) else None
+
+
+def _as_one_value(leaf: Leaf, result: Any, is_carried: bool) -> dict[Key, Any]:
+    """The partials of a leaf that has had `result` as its only value."""
     if isinstance(result, dict):  # Such as that of `Stats`, whose first item is the mean.
         result = next(iter(result.values()))
     found = summarise(leaf, np.asarray(result), None).partials

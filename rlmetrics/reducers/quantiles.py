@@ -154,31 +154,3 @@ def _quantile(buckets: _Buckets, q: float) -> float:
     if fraction < 0.5:
         return lower + gap * fraction
     return upper - gap * (1 - fraction)
-
-
-def from_format_1(partial: Sequence[Any]) -> Any:
-    """Return the partial for one that a state or a pickle of format 1 holds.
-
-    That is (how many values were -inf, how many inf, the finite minimum, the finite maximum, items,
-    counts). With counts of None the items are the finite values. Otherwise they are the codes of
-    buckets, sign(x) * (40000 + ceil(ln|x| / ln(1.0099 / 0.9901))), in order.
-    """
-    below, above, low, high, items, counts = partial
-    if counts is None:
-        counts = np.ones(len(items))
-    else:
-        logs = (np.abs(items) - 40_000) * math.log(1.0099 / 0.9901) + math.log(0.9901)
-        with np.errstate(all="ignore"):
-            middles = np.clip(np.sign(items) * np.exp(logs), low, high)
-        # One value leaves each outermost bucket, and is replaced by the exact extreme.
-        items = np.concatenate([[low], middles, [high]])
-        counts = np.concatenate([[1], counts, [1]])
-        counts[1] -= 1
-        counts[-2] -= 1
-    values = np.concatenate([[-math.inf], items, [math.inf]])
-    counts = np.concatenate([[below], counts, [above]]).astype(np.int64)
-    order = [index for index in values.argsort() if counts[index]]
-    values = values[order]
-    low = values.min(initial=math.inf)
-    high = values.max(initial=-math.inf)
-    return _compacted(_Buckets(values, counts[order], 0, low, high))

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._engine.states import decode
-from rlmetrics.reducers.quantiles import from_format_1
+from rlmetrics._engine.states import _migrated, decode
 from rlmetrics.testing import shards
 from tests.support import INF, NAN, ROOT, assert_same, through_json
 
@@ -132,7 +131,7 @@ MANY = np.append(np.arange(-500, 4500), INF)
 def test_a_partial_of_format_1_keeps_its_quantiles_and_merges(file, name, values, tolerance):
     qs = (0, 0.25, 0.5, 0.9)
     reducer = rlm.Quantiles(*qs, 1)
-    partial = from_format_1(stored_partial(file, name))
+    partial = _migrated(reducer, stored_partial(file, name), 1)
     more = np.arange(1000, 1500)
     merged = reducer.merge(partial, reducer.partial(more, None))
     for each, pooled in [(partial, values), (merged, np.append(values, more))]:
@@ -144,4 +143,4 @@ def test_a_partial_of_format_1_keeps_its_quantiles_and_merges(file, name, values
 @pytest.mark.parametrize(("below", "above"), [(0, 0), (2, 0), (1, 3)])
 def test_a_partial_of_format_1_with_no_finite_value(below, above):
     wanted = rlm.Quantiles(0.5).partial(np.array([-INF] * below + [INF] * above), None)
-    assert_same(from_format_1((below, above, INF, -INF, np.empty(0), None)), wanted)
+    assert_same(_migrated(RULES["t"], (below, above, INF, -INF, np.empty(0), None), 1), wanted)
