@@ -365,7 +365,7 @@ class Logger:
         with self._checked_lock():
             self._queue_newest()
             entries = self._match_sinks(list(extra.get("sinks", ())), strict)
-            self._metrics.load_state_dict(extra["metrics"])
+            self._metrics.load_state_dict(extra["metrics"], strict=strict)
             for outbox in self._active_outboxes():
                 outbox.load(entries.get(outbox), extra["last_row_step"])
             now = self._metrics._clock()

@@ -272,6 +272,49 @@ def test_a_damaged_state_changes_nothing():
     assert logger.state_dict() == before
 
 
+def counting_games(comm, *sinks):
+    metrics = rlm.Metrics({"games": rlm.Lifetime()}, comm=comm)
+    return metrics, rlm.Logger(metrics, sinks)
+
+
+def saved_between_two_logs(*, sync):
+    """Rank 0's state, after two ranks have logged 100 games and then played 10 each."""
+
+    def rank(comm):
+        metrics, logger = counting_games(comm)
+        metrics.add({"games": 50})
+        logger.log(1)
+        metrics.add({"games": 10, "loss": comm.rank})
+        if sync:
+            metrics.sync()
+        return through_json(logger.state_dict())
+
+    return run_ranks(rank, 2)[0]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_after_a_sync_a_save_between_two_logs_resumes_on_any_number_of_ranks(ranks):
+    def rank(comm):
+        _, logger = counting_games(comm)
+        logger.load_state_dict(state)
+        row = logger.log(2)
+        return row["games"], row["loss"], row["iteration"]
+
+    state = saved_between_two_logs(sync=True)
+    assert run_ranks(rank, ranks) == [(120, 0.5, 1)] * ranks
+
+
+def test_without_a_sync_it_is_refused_whole_unless_strict_is_off():
+    state = saved_between_two_logs(sync=False)
+    sink = Recorder()
+    _, logger = counting_games(None, sink)
+    with pytest.raises(ValueError, match="strict=False"):
+        logger.load_state_dict(state)
+    assert (logger.log(1)["iteration"], sink.events) == (0, [1])
+    logger.load_state_dict(state, strict=False)
+    assert logger.log(2)["games"] == 110
+
+
 def shown(value):
     """A scalar or a text of TensorBoard. The first release put no text in a code block."""
     return value.simple_value, [text.strip(b"`\n") for text in value.tensor.string_val]
