@@ -227,6 +227,56 @@ def test_reward_terms(tmp_path):
     assert re.findall(r"callback at step (\d+)", printed) == ["2502", "5001"]
 
 
+def costs_by_iteration():
+    """Play the example's three workers again, and have each env keep its own account."""
+    costs = [[], [], []]
+    ended = []
+
+    class Account(gym.Wrapper):
+        cost = 0
+
+        def step(self, action):
+            observation, _, terminated, truncated, _ = outcome = super().step(action)
+            self.cost += abs(observation[2]) > 0.1
+            if terminated or truncated:
+                ended.append(self.cost)
+                self.cost = 0
+            return outcome
+
+    for rank, count in enumerate([2, 5, 8]):
+        envs = gym.make_vec("CartPole-v1", count, "sync", wrappers=[Account])
+        envs.reset(seed=1000 * rank)
+        envs.action_space.seed(rank)
+        for of_iteration in costs:
+            for _ in range(200):
+                envs.step(envs.action_space.sample())
+            of_iteration.extend(ended)
+            ended.clear()
+    return costs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["threads", distributed("mpi4py")])
+def test_time_and_cost(engine, tmp_path):
+    launch = python("time_and_cost.py")
+    if engine == "mpi4py":
+        need_installed(engine)
+        launch = mpiexec(3, EXAMPLES / "time_and_cost.py")
+    for _ in range(2):
+        run(*launch, "--folder", tmp_path)
+    rows = read_csv(tmp_path / "progress.csv")
+    assert column(rows, "step").tolist() == [3000, 6000, 9000]
+    assert column(rows, "time/steps_per_second")[0] > 0
+    costs = costs_by_iteration()
+    assert column(rows, "episode/info/cost/mean") == pytest.approx(list(map(np.mean, costs)))
+    assert column(rows, "episode/info/cost/max").tolist() == list(map(max, costs))
+
+    # A worker's phases lie within its interval, and no two workers take just as long.
+    phases = [column(rows, f"seconds/{phase}/mean") for phase in ("act", "env", "wait")]
+    assert (sum(phases) < column(rows, "time/interval")).all()
+    assert (phases[1] < column(rows, "seconds/env/slowest")).all()
+
+
 @pytest.mark.distributed
 def test_rpc_latency():
     need_installed("torch")

@@ -28,6 +28,7 @@ step = int(state["step"])
 metrics.add({"tokens": 100})
 logger.log(step + 1)
 logger.write({"eval": 1}, step + 1)  # Only rank 0's state knows where the file then ends.
+metrics.add({"tokens": 10})  # No log has pooled these.
 names["save"]({"step": torch.tensor(step + 1)}, "saved")
 logger.write({"eval": -1}, step + 1)
 logger.log(step + 2)

@@ -31,7 +31,7 @@ def test_a_sharded_checkpoint_of_two_ranks_resumes_on_one(tmp_path):
         for code, _, err in run_together([(*command, rank, size) for rank in range(size)]):
             assert code == 0, err
     rows = [(row["step"], row.get("tokens", row.get("eval"))) for row in logged(tmp_path)]
-    assert rows == [(1, 200), (1, 1), (2, 300), (2, 1), (2, -1), (3, 300)]
+    assert rows == [(1, 200), (1, 1), (2, 320), (2, 1), (2, -1), (3, 330)]
 
 
 def stored_by(tracker):
