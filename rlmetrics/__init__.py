@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rlmetrics._base import load_on_first_use
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CSV",
