@@ -4,7 +4,7 @@ import _thread
 import os
 import weakref
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 
 class ForkAware(Protocol):
@@ -41,16 +41,6 @@ if hasattr(os, "register_at_fork"):  # Windows cannot fork.
     )
 
 
-T = TypeVar("T")
-
-_PATIENCE = 2.0  # How many seconds `run` waits before it suspects a deadlock.
-_ADVICE = "as by a signal handler. Set a flag in the handler, and act on it in the training loop."
-
-
-class NestedCallError(RuntimeError):
-    """A call was refused because it came from inside another."""
-
-
 class Lock(_thread.RLock):  # type: ignore[misc]
     """Take it by `with lock.not_nested():`, or by `with lock:` where a call may nest in itself."""
 
@@ -81,36 +71,13 @@ class Lock(_thread.RLock):  # type: ignore[misc]
     def not_nested(self) -> "Lock":
         """Return the lock, unless this thread holds it, as under a signal handler."""
         if self._is_owned():
-            raise NestedCallError(
-                f"This {self._owner} was called from inside one of its own calls, {_ADVICE}"
+            raise RuntimeError(
+                f"This {self._owner} was called from inside one of its own calls, as by a signal "
+                "handler. Set a flag in the handler, and act on it in the training loop."
             )
         return self
-
-    def run(self, action: Callable[[], T]) -> T:
-        """Call `action` under this lock, where threads may take it and others in either order.
-
-        That could deadlock, so a thread that holds another lock raises if it has to wait long.
-        """
-        self.not_nested()
-        try:
-            while not self.acquire(timeout=_PATIENCE):
-                if _holds_any_lock():
-                    raise NestedCallError(
-                        f"This {self._owner} is busy in another thread, and was called from inside "
-                        f"a call that that thread may be waiting for, {_ADVICE}"
-                    )
-            return action()
-        finally:
-            try:  # noqa: SIM105 (a signal could come in any call before this one)
-                self.release()
-            except RuntimeError:  # It was never taken.
-                pass
 
     def _after_fork(self) -> None:
         """Any other thread that held the lock is gone, and can never release it."""
         if not self._is_owned():
             self._at_fork_reinit()
-
-
-def _holds_any_lock() -> bool:
-    return any(isinstance(owner, Lock) and owner.is_held() for owner in watched())
