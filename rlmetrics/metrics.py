@@ -18,7 +18,7 @@ from rlmetrics._engine.ledger import Partial, settle
 from rlmetrics._engine.lock import Lock, watch_forks
 from rlmetrics._engine.rules import NONE, ClashError, Rule, Rules, View, label_of
 from rlmetrics.comm.protocol import Communicator, LocalComm, check_travels, resolve
-from rlmetrics.reducers.base import NO_STEP
+from rlmetrics.reducers.base import FIRST_RANK, NO_STEP
 from rlmetrics.trees import Tree, plain_key
 
 T = TypeVar("T")
@@ -213,7 +213,7 @@ class Metrics:
         with self._lock:
             state = self._settled_state()
             now = self._clock()
-            partial = worker.packed(state, self._comm.rank + 1, now)
+            partial = worker.packed(state, FIRST_RANK + self._comm.rank, now)
             self.__state = worker.set_aside(state, now)
         messages = worker.gather(self._comm, name, state, partial, note)
         worker.check_faults(state, [message.partial for message in messages])
@@ -249,7 +249,7 @@ class Metrics:
         with self._outer():
             with self._lock:
                 state = self._settled_state()
-                partial = worker.packed(state, comm.rank + 1, self._clock())
+                partial = worker.packed(state, FIRST_RANK + comm.rank, self._clock())
             messages = worker.gather(comm, "Metrics.peek", state, partial, _no_note)
             results, _ = settle(state.rules, state.carried, worker.pooled(state, messages).total)
             return results
@@ -312,8 +312,11 @@ class Metrics:
         {}
         """
         with self._outer(), self._lock:
-            state = worker.empty_state(self.__state.rules, self._comm, self._clock())
-            self.__state = state._replace(history=worker.History(self.__state.history.rounds))
+            old = self.__state
+            new = worker.empty_state(old.rules, self._comm, self._clock())
+            self.__state = new._replace(
+                number=old.number, history=worker.History(old.history.rounds)
+            )
 
     @uncompiled
     def state_dict(self) -> dict[str, Any]:
@@ -349,10 +352,8 @@ class Metrics:
         {}
         """
         states.check("Metrics", state)
-        rules = self.__state.rules
-        loaded = worker.from_state_dict(state, rules, self._comm, self._clock(), strict)
         with self._outer(), self._lock:
-            self.__state = loaded
+            self.__state = worker.after_load(self.__state, state, self._comm, self._clock(), strict)
 
     def __getstate__(self) -> dict[str, Any]:
         check_travels(self._comm)

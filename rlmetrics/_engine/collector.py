@@ -34,7 +34,7 @@ from rlmetrics._base.shards import (
     paste,
 )
 from rlmetrics._base.weights import Weights, present_blocks, spread
-from rlmetrics._engine.fold import PER_CALL, Buffer, Entry, fold, summarise
+from rlmetrics._engine.fold import ENTRIES, PER_CALL, Buffer, Entry, fold, summarise
 from rlmetrics._engine.ledger import Ledger, Mark, merge
 from rlmetrics._engine.rules import NONE, NUMBER, STRING, ClashError, Key, Leaf, Names, Rules
 from rlmetrics.reducers.base import NO_STEP, Form
@@ -53,6 +53,7 @@ _MOST_UNREAD_CALLS = 1024
 _KNOWN_PER_KEY = 4
 _SPARE_KEYS = 4096
 
+# Beyond this, a copy of a copy joins its oldest ledgers, which their origins may then refuse.
 _MOST_INHERITED = 8
 
 
@@ -165,23 +166,27 @@ class Collector:
         if len(buffer.codes) != buffer.end or buffer.end + len(buffer.calls) >= buffer.room:
             buffer = self.make_room()
         root = self.known.root
-        number = 1.0  # The weight of each plain number.
+        number_weight = 1.0  # That of each plain number.
         if weight is not None:
             weight = locate_weight(weight)
             if type(weight) is float:
-                number = weight
+                number_weight = weight
             else:  # Then even a known number needs an entry, for its own weight.
                 root = _Branch(())
         found: list[_Found] = []
         self._walk(tree if type(tree) is dict else as_branch(tree), root, (), found)
         entries = self._entries(found, weight, where) if found else ()
         end = len(buffer.codes)
-        if entries and not self._keep_or_read(entries):
-            self.fold([end, number, step, entries, None])
-        else:
-            # No function is called between these lines, so no signal comes, and they are one step.
-            buffer.end = end
-            buffer.calls += end, number, step, entries, None
+        call = end, number_weight, step, entries, None
+        if entries:
+            if not _can_wait(entries):
+                _read(entries, are_held=False)
+                self.fold(call)
+                return
+            self._keep(entries)
+        # No function is called between these lines, so no signal comes, and they are one step.
+        buffer.end = end
+        buffer.calls += call
 
     def make_room(self) -> Buffer:
         """Return a buffer that is not full, and has nothing left from a failed call."""
@@ -259,18 +264,11 @@ class Collector:
             return reducer._row_shape(ledger.partials[key])
         return None
 
-    def _keep_or_read(self, entries: Sequence[Entry]) -> bool:
-        """Make entries independent of the caller's arrays, and tell whether they can wait.
-
-        A user's reducer may fail, and must do so in the call that is to blame. So that call is
-        read and folded at once.
-        """
-        if not all(entry.leaf.rule.is_built_in for entry in entries):
-            _read(entries, are_held=False)
-            return False
+    def _keep(self, entries: Sequence[Entry]) -> None:
+        """Make entries independent of the caller's arrays, and count the room that they take."""
         buffer = self.buffer
         unread = [entry for entry in entries if entry.is_unread]
-        size = sum([_keep(entry) for entry in entries if not entry.is_unread])
+        size = sum([_keep_on_host(entry) for entry in entries if not entry.is_unread])
         if unread:
             size += _keep_unread(unread)
             if not buffer.unread_calls:
@@ -279,21 +277,21 @@ class Collector:
         buffer.room -= size // _BYTES_PER_SLOT
         if buffer.unread_calls >= _MOST_UNREAD_CALLS:
             buffer.room = 0
-        return True
 
     def merge(self, ledger: Ledger) -> None:
         """Take in another worker's values, or raise and change nothing."""
         buffer = self.make_room()
         codes = [self.known.code_of(key.path, key.kind, "in a partial") for key in ledger.partials]
-        entries = {code: Entry(self.known.leaves[code], ledger) for code in codes}
+        codes = list(dict.fromkeys(codes))  # A leaf's views have one code.
+        entries = [Entry(self.known.leaves[code], ledger) for code in codes]
         shapes = {key: self._row_shape(key, ledger) for key in ledger.partials}
         self._claim_rows((key, shape) for key, shape in shapes.items() if shape is not None)
-        buffer.codes += entries
-        buffer.values += entries.values()
+        buffer.codes += codes
+        buffer.values += entries
         buffer.room -= _slots_for(self.rules, ledger)
         end = len(buffer.codes)
-        call = [end, 1.0, NO_STEP, list(entries.values()), ledger]
-        if all(entry.leaf.rule.is_built_in for entry in entries.values()):
+        call = end, 1.0, NO_STEP, entries, ledger
+        if _can_wait(entries):
             buffer.end = end
             buffer.calls += call
         else:
@@ -308,22 +306,28 @@ class Collector:
             self._fold([*self.buffer.calls, *last_call])
         else:
             self.buffer = Buffer(_LEAST_ROOM)  # Without what a failed call may have left.
-        ledger = self.ledger
-        if ledger.origin is not None:  # It has become a copy, so new values go apart.
-            marks = dict.fromkeys([*ledger.marks, ledger.origin], True)
-            inherited = [*self.inherited, dataclasses.replace(ledger, seconds={}, marks=marks)]
-            own = Ledger(seconds=ledger.seconds, steps=dict(ledger.steps))
-            self.inherited, self.ledger = inherited if ledger.partials else self.inherited, own
-        if self.known.spare < 0:
+        if self.ledger.origin is not None:
+            self._set_inherited_apart(self.ledger.origin)
+        if self.known.spare < 0:  # Too many keys have come and gone.
             self.known = KnownKeys(self.rules, self.folded_keys())
         return [*self.inherited, self.ledger]
+
+    def _set_inherited_apart(self, origin: Mark) -> None:
+        """Finish what `become_copy` began."""
+        ledger = self.ledger
+        own = Ledger(seconds=ledger.seconds, steps=dict(ledger.steps))
+        marks = dict.fromkeys([*ledger.marks, origin], True)
+        inherited = dataclasses.replace(ledger, seconds={}, marks=marks)
+        if ledger.partials:  # With the next line, this is one step.
+            self.inherited += [inherited]
+        self.ledger = own
 
     def _fold(self, calls: Sequence[Any]) -> None:
         ledger = self.ledger
         self.buffer.trim(calls[-PER_CALL])
         faults = {}
         if self.buffer.unread_calls:
-            faults = _read_or_drop(calls[3::PER_CALL], are_held=self.outlives_calls)
+            faults = _read_or_drop(calls[ENTRIES::PER_CALL], are_held=self.outlives_calls)
         changes = fold(self.rules, ledger, self.known.leaves, self.buffer, calls, faults)
         # A fold visits each of its keys and copies their windows, so it must take in as much.
         buffer = Buffer(max(_LEAST_ROOM, _slots_for(self.rules, changes)))
@@ -339,9 +343,15 @@ class Collector:
         self.buffer = buffer
 
 
+def _can_wait(entries: Iterable[Entry]) -> bool:
+    """A user's reducer may fail, and must do so in the call that is to blame."""
+    return all(entry.leaf.rule.is_built_in for entry in entries)
+
+
 def _slots_for(rules: Rules, ledger: Ledger) -> int:
+    """What merging with it costs. A window's value is copied in a quarter of a number's time."""
     views = zip(map(rules.view, ledger.partials), ledger.partials.values())
-    kept = [view.reducer._kept_count(partial) for view, partial in views if view.traits.ordered]
+    kept = [view.reducer._kept_count(partial) for view, partial in views if view.traits.labelled]
     return _SLOTS_PER_KEY * len(ledger.partials) + sum(kept) // 4
 
 
@@ -401,9 +411,11 @@ def _resolve(entry: Entry) -> None:
     array, weight = own_values(as_share(entry.value), entry.weight)
     if entry.masks:
         rows = np.all([paste(as_share(mask)) for mask in entry.masks], axis=0)
-        if isinstance(weight, Weights):
-            weight = weight._replace(array=spread(weight, array)[rows])
-        array = as_array(repr(entry.leaf.name), array[rows])
+        picked = as_array(repr(entry.leaf.name), array[rows])
+        if isinstance(weight, Weights):  # Objects may have turned out to be arrays.
+            new_axes = tuple(range(array.ndim, picked.ndim))
+            weight = weight._replace(array=np.expand_dims(spread(weight, array)[rows], new_axes))
+        array = picked
     entry.value, entry.weight, entry.is_unread = array, weight, False
 
 
@@ -428,7 +440,7 @@ def _row_shapes(entry: Entry) -> Iterator[tuple[Key, Shape]]:
             yield key, ()
 
 
-def _keep(entry: Entry) -> int:
+def _keep_on_host(entry: Entry) -> int:
     """Make an entry on the host independent of the caller's arrays. Return about its bytes."""
     array = entry.value
     weight = entry.weight

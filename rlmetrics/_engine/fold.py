@@ -52,6 +52,7 @@ class Entry:
 
 
 PER_CALL = 5  # How many items a call has in `Buffer.calls`.
+ENTRIES = 3  # Which of them has its entries.
 
 
 @dataclasses.dataclass(slots=True)
@@ -160,7 +161,7 @@ def _totals(floats: Array, weights: Array, starts: list[int]) -> Iterator[tuple[
 
 def _filled_in(steps: Array, leaf: Leaf, before: Ledger, after: Ledger) -> Array:
     """Give each value that has no step the last one of its leaf, and note the new last one."""
-    if not leaf.rule.is_ordered:
+    if not leaf.rule.is_labelled:
         return np.full(len(steps), NO_STEP)
     steps = np.append(before.steps.get(leaf.name, NO_STEP), steps)
     last_given = np.maximum.accumulate(np.where(steps == NO_STEP, 0, np.arange(len(steps))))

@@ -2,6 +2,11 @@
 
 A ledger has a partial for each key. The public `Partial` is one worker's ledgers on their way to
 another.
+
+Marks keep the values of a copy from counting twice. Say that A holds 100 and is copied. A's ledger
+gets a mark, and the copy keeps the 100 in a ledger apart, whose origin is that mark. A receiver
+that has had the mark, as A has, leaves that ledger out. If the 100 has been mixed with other values
+by then, it cannot be left out, and the receiver refuses.
 """
 
 import copy
@@ -26,8 +31,8 @@ MOST_FAULTS = 8
 _MOST_WORKERS = 1024
 MOST_MARKS = 1024
 
-# Names the values that a `Metrics` had when it was copied or saved: its worker's number and a
-# serial number, or else the state's checksum and 0.
+# Names the values that a `Metrics` had when it was copied or saved: its identity and a serial
+# number, or else the state's checksum and 0.
 Mark = tuple[int | str, int]
 
 
@@ -128,7 +133,7 @@ def renamed(rules: Rules, ledger: Ledger, olds: Sequence[int], new: int) -> Ledg
     partials = dict(ledger.partials)
     for key in partials:
         view = rules.view(key)
-        if view.traits.ordered:
+        if view.traits.labelled:
             for old in olds:
                 partials[key] = view.reducer._with_worker(partials[key], old, new)
     seconds = {new if worker in olds else worker: each for worker, each in ledger.seconds.items()}
@@ -152,23 +157,25 @@ class Partial:
     {'loss': 0.5}
     """
 
-    def __init__(self, _ledgers: list[Ledger], _labels: Labels, _worker: int) -> None:
+    def __init__(self, _ledgers: list[Ledger], _labels: Labels, _sender: int | None) -> None:
         self._ledgers = _ledgers  # Any that it inherited as a copy, and then its own.
         self._labels = _labels
-        self._worker = _worker
+        self._sender = _sender  # The identity of the `Metrics` that was drained.
 
     def __repr__(self) -> str:
         keys = {key for ledger in self._ledgers for key in ledger.partials}
         return f"<partial of {len(keys)} keys, for Metrics.merge>"
 
 
-def pack(rules: Rules, ledgers: Sequence[Ledger], worker: int, seconds: float) -> Partial:
+def pack(
+    rules: Rules, ledgers: Sequence[Ledger], worker: int, seconds: float, sender: int | None = None
+) -> Partial:
     """The ledgers of an interval of `seconds`, with their own values under the number `worker`."""
     packed = [renamed(rules, ledger, [MERGED_BACK, THIS_WORKER], worker) for ledger in ledgers]
     own = ledgers[-1]  # Inherited ones have no seconds.
     seconds += own.seconds.get(MERGED_BACK, 0.0)
     packed[-1].seconds = {worker: max(seconds, own.longest_seconds())}
-    return Partial(packed, rules.labels, worker)
+    return Partial(packed, rules.labels, sender)
 
 
 def unpack(rules: Rules, partials: Mapping[str, Partial], left_out: Set[int]) -> dict[str, Ledger]:
@@ -190,10 +197,11 @@ def counted_already(partials: Iterable[Partial], known: Callable[[Mark], bool | 
     marked = [ledger for partial in partials for ledger in partial._ledgers if ledger.marks]
     # Originals come first and then the later copies, which have all that the earlier ones have.
     for ledger in sorted(marked, key=lambda each: (each.origin is not None, -len(each.marks))):
-        earlier = {mark: seen.get(mark, known(mark)) for mark in ledger.marks}
-        if ledger.origin is not None and earlier[ledger.origin] is not None:
+        met = [mark for mark in ledger.marks if mark in seen or known(mark) is not None]
+        if ledger.origin in met:
             left_out.add(id(ledger))
-        elif any(was is not None and (was or ledger.marks[mark]) for mark, was in earlier.items()):
+        # A drain only moves values, so they are there twice only if one side has them by a copy.
+        elif any(ledger.marks[mark] or seen.get(mark) or known(mark) for mark in met):
             raise ValueError(
                 "Some values would count twice, since a copy or a saved state of one Metrics has "
                 "brought them too. Drain each copy straight into its original, or drain the "

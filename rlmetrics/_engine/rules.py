@@ -74,7 +74,7 @@ class CheckedRule:
         # A simple rule is ours, and cares about neither the shape nor the dtype of a value.
         self.is_simple = self.is_built_in and forms == {Form.VALUES}
         self.is_mean = self.is_simple and all(type(view.reducer) is Mean for view in views.values())
-        self.is_ordered = any(view.traits.ordered for view in views.values())
+        self.is_labelled = any(view.traits.labelled for view in views.values())
         self.takes_weights = forms != {Form.RAW}
         self.keeps = max(view.traits.keeps for view in views.values())
 
@@ -139,13 +139,13 @@ def _checked_pattern(pattern: object) -> str:
     return str.__str__(pattern)
 
 
-def _copied(pattern: str, rule: object, keys: Path) -> Rule:
+def _copied(pattern: str, rule: object, keys: tuple[str, ...]) -> Rule:
     """Check the part of a pattern's rule that is under `keys`, and copy its dicts."""
     what = f"The rule for {pattern!r}" + "".join(f" at {key!r}" for key in keys)
     if isinstance(rule, Reducer):
         return rule
     # Below a wildcard there is no one branch, so a dict there can only be views.
-    if not isinstance(rule, Mapping) or (keys and _has_wildcard(pattern)):
+    if not isinstance(rule, Mapping) or any(map(_has_wildcard, [pattern, *keys][:-1])):
         hint = f" Write {rule.__name__}()." if isinstance(rule, type) else ""
         raise TypeError(f"{what} must be a reducer such as Mean(), got {describe(rule)}.{hint}")
     if not rule:

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import math
-import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -213,7 +212,7 @@ _DECODERS: dict[str, Callable[[Any], object]] = {
 }
 
 
-Entry = Mapping[str, Any]  # One key of a saved ledger.
+SavedKey = Mapping[str, Any]  # An entry of a saved ledger.
 
 _KIND_OF_TEXT = {text: kind for kind, text in TEXT_OF_KIND.items()}  # Any other is a reducer's.
 
@@ -236,7 +235,7 @@ def save_ledger(rules: Rules, ledger: Ledger, encode: Callable[[Any], Any]) -> l
     return entries
 
 
-def key_of(entry: Entry) -> Key:
+def key_of(entry: SavedKey) -> Key:
     kind = _KIND_OF_TEXT.get(entry["reducer"], NUMBER)
     return Key(tuple(entry["path"]), kind, entry.get("view"))
 
@@ -249,7 +248,7 @@ class Loader(NamedTuple):
     decode: Callable[[Any], Any]
     misfits: Literal["raise", "drop", "keep"]  # What to do with a key that has another reducer now.
 
-    def ledger(self, entries: Sequence[Entry], *, is_carried: bool) -> Ledger:
+    def ledger(self, entries: Sequence[SavedKey], *, is_carried: bool) -> Ledger:
         ledger = Ledger()
         for entry in entries:
             key = key_of(entry)
@@ -272,7 +271,7 @@ class Loader(NamedTuple):
         return ledger
 
 
-def _fits(entry: Entry, rule: CheckedRule) -> bool:
+def _fits(entry: SavedKey, rule: CheckedRule) -> bool:
     """Whether `rule` has the reducer that the entry was saved with."""
     view = rule.views.get(entry.get("view"))
     if view is None or entry.get("settings", view.settings) != view.settings:
@@ -281,7 +280,7 @@ def _fits(entry: Entry, rule: CheckedRule) -> bool:
     return entry["reducer"] in (view.text, repr(view.reducer))
 
 
-def _other_rules_error(entry: Entry, rule: CheckedRule) -> ValueError:
+def _other_rules_error(entry: SavedKey, rule: CheckedRule) -> ValueError:
     was = entry["reducer"]
     if "settings" in entry:
         was += f" with {entry['settings']}"
@@ -305,12 +304,7 @@ def migrated_pickle(saved: Mapping[str, Any]) -> Mapping[str, Any]:
     """A pickle of format 1 has no "format", and one list of entries in place of "parts"."""
     if "format" in saved:
         return saved
-    mark = (
-        hashlib.sha256(
-            pickle.dumps([saved["extra"], saved["history"], len(saved["local"])])
-        ).hexdigest()[:16],
-        0,
-    )
+    mark = digest([saved["extra"], saved["history"], len(saved["local"])]), 0
     part = {"keys": saved["local"], "faults": saved["faults"], "marks": [], "origin": mark}
     return {**saved, "format": 1, "parts": [part]}
 
@@ -343,7 +337,7 @@ def _migrated(reducer: Reducer, partial: Any, format: int) -> Any:
     return inner._merge_many([(values, counts[counts > 0], 0, *extrema)])
 
 
-def _reducer_in_format_1(rules: Rules, entry: Entry) -> Reducer | None:
+def _reducer_in_format_1(rules: Rules, entry: SavedKey) -> Reducer | None:
     """The entry's reducer, if format 1 gave it that one by the same rules.
 
     It had other default rules, and none of its patterns covered a branch.

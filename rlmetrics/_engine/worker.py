@@ -1,7 +1,7 @@
 """The state of one `Metrics`, and the steps from one interval to the next.
 
 `Metrics` replaces its state by one assignment, so a call that fails or is interrupted is whole or
-undone. No function here changes what a state stands for, though it may fold its collector.
+undone. Only `take_in` and `check_faults` change what a given state stands for.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from rlmetrics._engine.ledger import (
 from rlmetrics._engine.rules import ClashError, Key, Rules
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator
-from rlmetrics.reducers.base import FIRST_ACTOR, MERGED_BACK, PAST, THIS_WORKER
+from rlmetrics.reducers.base import FIRST_ACTOR, FIRST_RANK, MERGED_BACK, PAST, THIS_WORKER
 from rlmetrics.reducers.standing import Lifetime
 
 
@@ -49,11 +49,12 @@ class State(NamedTuple):
     collector: Collector  # This interval's values.
     since: float  # When it began, by the clock.
     carried: Ledger  # What earlier intervals have carried over.
-    number: int  # Of this worker. No other has it.
+    number: int  # Of this worker. No other has it, and it outlasts a load or a reset.
+    identity: int  # What its marks start with. A load or a reset gives it a new one.
     marks: dict[Mark, bool]  # Those of the ledgers that it has merged, pooled or saved.
     history: History = History()
     skipped_nans: Mapping[str, int] = {}  # In the last reduce.
-    synced: Mapping[Key, Any] = {}  # The partials that the last `sync` of this interval brought.
+    synced: Mapping[Key, Any] = {}  # The partials that the last `sync` of this interval pooled.
     sent: State | None = None  # The state as it was, while its values are being sent.
 
     @property
@@ -62,20 +63,21 @@ class State(NamedTuple):
 
     def mark(self) -> Mark:
         """Note that the values are being copied as they are now, and return the name for them."""
-        mark = self.number, self.collector.version()
+        mark = self.identity, self.collector.version()
         self.collector.ledger.marks.setdefault(mark, False)
         return mark
 
     def knows(self, mark: Mark) -> bool | None:
         """None unless it has had the values with this mark, and then whether by a copy."""
         owner, _ = mark
-        if owner == self.number:
+        if owner == self.identity:
             return False
         if any(mark in ledger.marks for ledger in self.collector.inherited):
             return True
         return self.marks.get(mark)
 
     def remember(self, marks: Mapping[Mark, bool]) -> None:
+        """Past a bound, forget the older half. A copy that old would then count again."""
         self.marks.update(marks)
         if len(self.marks) > 8 * MOST_MARKS:
             for mark in self.marks.keys() - newest(self.marks, 4 * MOST_MARKS).keys():
@@ -87,13 +89,13 @@ def new_number() -> int:
 
 
 def empty_state(rules: Rules, comm: Communicator, now: float) -> State:
-    return State(Collector(rules, comm), now, Ledger(), new_number(), marks={})
+    return State(Collector(rules, comm), now, Ledger(), new_number(), new_number(), marks={})
 
 
 def forked(state: State) -> State:
     """The state in a forked child. What another thread was sending is left to the parent."""
     state.collector.become_copy(origin=state.mark())
-    return state._replace(number=new_number(), sent=None)
+    return state._replace(number=new_number(), identity=new_number(), sent=None)
 
 
 def take_in(state: State, partials: Sequence[Partial]) -> None:
@@ -104,7 +106,7 @@ def take_in(state: State, partials: Sequence[Partial]) -> None:
         check_same_rules(rules.labels, "here", {where: partial}, Ledger())
     state.collector.make_room()
     # What this worker has drained itself is no copy of anything that it still has.
-    others = [partial for partial in partials if partial._worker != state.number]
+    others = [partial for partial in partials if partial._sender != state.identity]
     ledgers = unpack(rules, named, counted_already(others, state.knows))
     ledger = merge(rules, list(ledgers.values()), list(ledgers))
     ledger = renamed(rules, ledger, [state.number], MERGED_BACK)
@@ -162,7 +164,9 @@ def gather(
 
 def packed(state: State, worker: int, now: float) -> Partial:
     """The interval's values for another worker, as those of the one with this number."""
-    return pack(state.rules, state.collector.fold(), worker, float(now - state.since))
+    return pack(
+        state.rules, state.collector.fold(), worker, float(now - state.since), state.identity
+    )
 
 
 def check_faults(state: State, partials: Sequence[Partial]) -> None:
@@ -220,17 +224,16 @@ def reduced(state: State, outcome: Pooled, carried: Ledger) -> State:
 
 def synced(state: State, outcome: Pooled, rank: int) -> State:
     """The state once rank 0 has taken the values of all ranks."""
-    ledger = Ledger()
-    if rank == 0:
-        ledger = renamed(state.rules, outcome.total, [1], THIS_WORKER)
-        ledger.seconds = {PAST: outcome.total.longest_seconds()}  # No later time adds to this.
+    total = renamed(state.rules, outcome.total, [FIRST_RANK], THIS_WORKER)
+    total.seconds = {PAST: total.longest_seconds()}  # No later time adds to this.
+    ledger = total if rank == 0 else Ledger()
     assert state.sent is not None
     own = state.sent.collector.ledger
     ledger.seconds[MERGED_BACK] = own.seconds.get(MERGED_BACK, 0.0)
     ledger.steps = own.steps
     state = put_back(state, [ledger])
     state.collector.claim_names_anew()
-    return state._replace(history=outcome.history, synced=ledger.partials)
+    return state._replace(history=outcome.history, synced=total.partials)
 
 
 def _saved(state: State, now: float, encode: Callable[[Any], Any]) -> dict[str, Any]:
@@ -242,15 +245,18 @@ def _saved(state: State, now: float, encode: Callable[[Any], Any]) -> dict[str, 
         "rounds": state.history.rounds,
         "skipped_nans": dict(state.skipped_nans),
     }
-    extra = {"seconds": seconds, "merged_seconds": max(merged.values(), default=0.0)}
+    extra = {
+        "seconds": seconds,
+        "merged_seconds": max(merged.values(), default=0.0),
+        "steps": dict(state.collector.ledger.steps),
+        "synced": bool(state.synced),
+    }
     return {"shared": shared, "extra": extra}
 
 
 def _local_entries(state: State, ledger: Ledger, encode: Callable[[Any], Any]) -> list[Any]:
     entries = states.save_ledger(state.rules, ledger, encode)
     for entry, (key, partial) in zip(entries, ledger.partials.items()):
-        if key.name in state.collector.ledger.steps:
-            entry["step"] = state.collector.ledger.steps[key.name]
         if key in state.synced and partial is state.synced[key]:  # No value has joined it since.
             entry["synced"] = True
     return entries
@@ -296,19 +302,25 @@ def from_pickle(saved: Mapping[str, Any], comm: Communicator, now: float) -> Sta
     return state._replace(history=History(*saved["history"]))
 
 
-def from_state_dict(
-    saved: Mapping[str, Any], rules: Rules, comm: Communicator, now: float, strict: bool
+def after_load(
+    old: State, saved: Mapping[str, Any], comm: Communicator, now: float, strict: bool
 ) -> State:
     """The state for this rank, from a state dict whose checksum has been checked."""
-    loader = states.Loader(rules, saved["format"], states.decode, "raise" if strict else "drop")
-    own = {"keys": saved["local"], "faults": {}, "marks": [], "origin": (saved["checksum"], 0)}
+    loader = states.Loader(old.rules, saved["format"], states.decode, "raise" if strict else "drop")
+    origin = saved["checksum"], 0
+    # If it saved this state itself, the copies that it had made before then have the same values.
+    marks = [mark for ledger in old.collector.fold() for mark in ledger.marks]
+    marks = marks[: marks.index(origin)] if origin in marks else []
+    own = {"keys": saved["local"], "faults": {}, "marks": marks, "origin": origin}
     state = _loaded(saved, [own], loader, comm, now)
     if strict:
         _check_nothing_is_lost(saved, state, comm)
     if not states.owns(saved, comm):
-        state = drained(state, state.since)
+        state.collector.inherited = []
+        state.collector.claim_names_anew()
     shared = saved["shared"]
-    return state._replace(history=History(shared["rounds"], loaded=states.digest(shared)))
+    history = History(shared["rounds"], loaded=states.digest(shared))
+    return state._replace(number=old.number, history=history)
 
 
 def _loaded(
@@ -320,7 +332,8 @@ def _loaded(
 ) -> State:
     carried = loader.ledger(saved["shared"]["keys"], is_carried=True)
     ledgers = []
-    own = Ledger(seconds={PAST: saved["extra"]["merged_seconds"]})
+    extra = saved["extra"]
+    own = Ledger(seconds={PAST: extra["merged_seconds"]}, steps=dict(extra.get("steps", {})))
     synced = {}
     for part in parts:
         ledger = loader.ledger(part["keys"], is_carried=False)
@@ -331,19 +344,21 @@ def _loaded(
             ledgers.append(ledger)
         for entry in part["keys"]:
             key = states.key_of(entry)
-            if "step" in entry:
-                own.steps[key.name] = entry["step"]
             if entry.get("synced") and key in ledger.partials:
                 synced[key] = ledger.partials[key]
     collector = Collector(loader.rules, comm).successor([*ledgers, own], [carried])
     collector.claim_names_anew()
-    since = now - saved["extra"]["seconds"]
-    skipped_nans = dict(saved["shared"]["skipped_nans"])
-    return State(collector, since, carried, new_number(), {}, History(), skipped_nans, synced)
+    state = State(collector, now - extra["seconds"], carried, new_number(), new_number(), marks={})
+    return state._replace(skipped_nans=dict(saved["shared"]["skipped_nans"]), synced=synced)
 
 
 def _check_nothing_is_lost(saved: Mapping[str, Any], state: State, comm: Communicator) -> None:
     """If the saving rank had values that it had not pooled, the other ranks will have had some."""
+    if comm.rank == 0 and saved["rank"] > 0 and saved["extra"].get("synced"):
+        raise ValueError(
+            f"This is the state of rank {saved['rank']}, whose values a sync had handed to rank 0. "
+            "Load that rank's state, or pass strict=False."
+        )
     takes_anothers = comm.rank < saved["size"] and not states.owns(saved, comm)
     keys = [key for ledger in state.collector.inherited for key in ledger.partials]
     unpooled = [key for key in keys if key not in state.synced]

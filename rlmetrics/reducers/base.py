@@ -17,10 +17,11 @@ T = TypeVar("T", bound=type)
 EARLIER_INTERVAL = -(2**63)
 NO_STEP = EARLIER_INTERVAL + 1
 
-# The numbers of workers, which saved states hold. In a collective call, rank r is worker r + 1.
+# The numbers of workers, which saved states hold.
+FIRST_RANK = 1  # In a collective call, the ranks are the workers from here on.
 FIRST_ACTOR = 2**56  # A `Metrics` that is drained has a random number from here on.
 THIS_WORKER = 0  # The values that a `Metrics` took in itself.
-PAST = -1  # Those of earlier intervals.
+PAST = -1  # Those of earlier intervals, and the seconds of workers that are no longer told apart.
 MERGED_BACK = -2  # Those that it drained and then merged back.
 
 
@@ -37,7 +38,7 @@ class Traits(NamedTuple):
 
     form: Form = Form.VALUES
     keeps: float = 1  # How many values or rows a partial holds at most.
-    ordered: bool = False  # Its partials may name the step and the worker of their values.
+    labelled: bool = False  # Its partials may name the step and the worker of their values.
     picks: bool = False  # Its result is one of the values, so ints must not turn into floats.
     carried: bool = False  # Its key is carried over to the next interval.
     nests: bool = True  # False if no other reducer may apply it.

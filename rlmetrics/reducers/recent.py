@@ -144,7 +144,7 @@ class Last(_Ordered):
     {'lr': 0.1}
     """
 
-    _traits = Traits(ordered=True, picks=True)
+    _traits = Traits(labelled=True, picks=True)
     _named = _Newest
 
     def empty(self) -> Any:
@@ -203,7 +203,7 @@ class Window(_Ordered):
 
     @property
     def _traits(self) -> Traits:
-        return Traits(self._of._traits.form, keeps=self._size, ordered=True, carried=True)
+        return Traits(self._of._traits.form, keeps=self._size, labelled=True, carried=True)
 
     def empty(self) -> Any:
         return np.empty(0), np.empty(0), np.empty((0, 3), np.int64), {}

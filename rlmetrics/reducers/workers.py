@@ -62,7 +62,7 @@ class PerWorker(Reducer):
 
     @property
     def _traits(self) -> Traits:
-        return Traits(ordered=True, picks=self._of._traits.picks, nests=False)
+        return Traits(labelled=True, picks=self._of._traits.picks, nests=False)
 
     def empty(self) -> ByWorker:
         return {}

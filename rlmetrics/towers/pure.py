@@ -13,7 +13,7 @@ from rlmetrics._engine.ledger import Ledger, Partial, pack, pool, settle
 from rlmetrics._engine.rules import Rule, Rules
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
-from rlmetrics.reducers.base import NO_STEP
+from rlmetrics.reducers.base import FIRST_RANK, NO_STEP
 from rlmetrics.reducers.concat import Concat
 from rlmetrics.trees import Tree
 
@@ -58,7 +58,7 @@ def reduce_towers(
 
     def prepare() -> Partial:
         ledgers = _collected(checked_rules(), towers, weights, comm)
-        return pack(checked_rules(), ledgers, comm.rank + 1, seconds=0.0)
+        return pack(checked_rules(), ledgers, FIRST_RANK + comm.rank, seconds=0.0)
 
     ranks = exchange(comm, "reduce_towers", prepare)
     results, _ = settle(checked_rules(), Ledger(), pool(checked_rules(), Ledger(), ranks))

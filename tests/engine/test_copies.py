@@ -299,3 +299,14 @@ def test_copies_in_real_processes_count_once(engine):
     if engine == "ray":
         need_installed("ray")
     assert run(sys.executable, "-m", "tests.jobs.copies_job", engine).split()[-1] == "passed"
+
+
+@each_way
+def test_an_original_that_loads_its_own_state_still_knows_its_copies(duplicate):
+    metrics = rlm.Metrics({"n": rlm.Sum()})
+    metrics.add({"n": 100})
+    twin = duplicate(metrics)
+    twin.add({"n": 1})
+    metrics.load_state_dict(metrics.state_dict())
+    metrics.merge(twin.drain())
+    assert metrics.reduce() == {"n": 101}

@@ -94,3 +94,9 @@ def test_one_dict_is_views_for_a_leaf_and_rules_for_a_branch():
     tower = {"a": {"x": [1, 3]}, "b": {"x": {"top": [1, 3], "other": [1, 3]}}}
     result = rlm.reduce_towers([tower], rules={"x": {"top": MAX}})
     assert result == {"a": {"x": {"top": 3}}, "b": {"x": {"top": 3, "other": 2}}}
+
+
+@pytest.mark.parametrize("rules", [{"*": {"a": {"b": SUM}}}, {"e": {"*": {"a": {"b": SUM}}}}])
+def test_nested_rules_below_a_wildcard_are_refused(rules):
+    with pytest.raises(TypeError, match="'a' must be a reducer"):
+        rlm.Metrics(rules)

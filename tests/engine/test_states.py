@@ -308,3 +308,28 @@ def test_format_1_of_normalizer_loads():
     scalar, vector = normalizer.moments.values()
     assert_same([scalar.count, scalar.nans, scalar.mean, scalar.var(1)], [3, 1, 2.0, 1.0])
     assert_same([vector.mean, vector.max], [np.array([2.0, 2.0]), np.array([3.0, 3.0])])
+
+
+@pytest.mark.parametrize("saver_of", [[0, 1], [0, 0]])
+def test_a_key_keeps_its_last_step_through_a_sync_and_a_resume(saver_of):
+    def rank(comm):
+        metrics = rlm.Metrics({"lr": rlm.Last()}, comm=comm)
+        metrics.add({"lr": 1}, step=5)
+        metrics.sync()
+        metrics.load_state_dict(comm.allgather(metrics.state_dict())[saver_of[comm.rank]])
+        if comm.rank == 1:
+            metrics.add({"lr": 2})
+        return metrics.reduce()
+
+    assert run_ranks(rank, 2) == [{"lr": 2}] * 2
+
+
+def test_rank_0_refuses_the_state_of_a_rank_that_had_handed_its_values_over():
+    def rank(comm):
+        metrics = rlm.Metrics({"steps": rlm.Lifetime()}, comm=comm)
+        metrics.add({"steps": 10})
+        metrics.sync()
+        return metrics.state_dict()
+
+    with pytest.raises(ValueError, match=r"rank 1.*sync.*strict=False"):
+        rlm.Metrics({"steps": rlm.Lifetime()}).load_state_dict(run_ranks(rank, 2)[1])

@@ -92,3 +92,10 @@ def test_the_infos_of_a_real_vector_env(mode):
     returns = [each for env in envs.envs for each in env.return_queue]
     assert result.get("final_info", result)["episode"]["r"] == pytest.approx(np.mean(returns))
     assert not [name for name in rlm.flatten_tree(result) if "/_" in f"/{name}"]
+
+
+def test_the_weight_of_an_env_goes_with_all_of_its_array():
+    rows = np.empty(3, object)
+    rows[:2] = np.array([1, 2]), np.array([30, 40])
+    infos = {"x": rows, "_x": np.array([True, True, False])}
+    assert reduced(infos, weight=np.array([3.0, 1.0, 5.0])) == {"x": (3 * 3 + 70) / 8}

@@ -114,3 +114,15 @@ def test_a_sync_and_a_resume_on_real_ranks(tmp_path):
     run(*mpiexec(2, *job, "save"))
     assert run(*mpiexec(2, *job, "load")).strip() == "[6, 12] 108"
     assert run(*mpiexec(3, *job, "load")).strip() == "[6, 12, 6] 110"
+
+
+@pytest.mark.parametrize(
+    "restart", [rlm.Metrics.reset, lambda m: m.load_state_dict(m.state_dict())]
+)
+def test_an_actor_stays_one_worker_through_a_reset_or_a_load(restart):
+    driver, actor = rlm.Metrics(EACH), rlm.Metrics(EACH)
+    for seconds in (1, 2):
+        actor.add({"t": seconds})
+        driver.merge(actor.drain())
+        restart(actor)
+    assert driver.reduce()["t"].tolist() == [3]
