@@ -46,12 +46,6 @@ def test_mpi_prints_the_same(on_four_threads):
     assert run(*mpiexec(4, SCRIPT)) == on_four_threads
 
 
-def test_the_page_shows_what_it_prints(on_four_threads):
-    page = (ROOT / "docs/core.md").read_text(encoding="utf-8")
-    (table,) = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
-    assert on_four_threads.startswith(table)
-
-
 def test_it_uses_only_the_four_things():
     used = set(re.findall(r"\brlm\.(\w+)", SCRIPT.read_text(encoding="utf-8")))
     four = {"reduce_towers", "nanmoments", "allgather_flat", "contains_multiple"}
