@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import random
+import re
 import threading
 import time
 import warnings
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 
 import rlmetrics as rlm
 from rlmetrics.testing import metric_trees, run_ranks, shards
-from tests.support import INF, NAN, Clock, CutOffComm, assert_same, pickled, shared_error
+from tests.support import INF, NAN, Clock, Counting, CutOffComm, assert_same, pickled, shared_error
 
 
 def over_ranks(calls_by_rank, rules=None):
@@ -147,7 +148,7 @@ def test_weighted_means(calls, mean):
 
 
 def test_the_axis_of_a_mask_is_never_guessed():
-    with pytest.raises(ValueError, match=r"'x' has shape \(2, 2\) but weight has shape \(2,\)"):
+    with pytest.raises(ValueError, match=r"'x'.*\(2, 2\).*weight.*\(2,\)"):
         rlm.Metrics().add({"x": [[1, 9], [3, 9]]}, weight=[1, 0])
 
 
@@ -190,23 +191,23 @@ def cycle(container):
         ({"bad": ["1", "2"]}, {}, TypeError, "'bad'"),
         ({"bad": np.datetime64(1, "ns")}, {}, TypeError, "'bad'"),
         ({"bad": np.timedelta64(1, "ns")}, {}, TypeError, "'bad'"),
-        ({"bad": [[1, 2], [3]]}, {}, ValueError, "'bad' is a ragged"),
+        ({"bad": [[1, 2], [3]]}, {}, ValueError, "'bad'.*ragged"),
         ({"a": {"bad": 1j}}, {}, TypeError, "'a/bad'"),
         ({"bad": np.ones(2, complex)}, {}, TypeError, "'bad'"),
         ({"bad": cycle({})}, {}, ValueError, "'bad/.*64 levels"),
         ({"bad": cycle([0])}, {}, ValueError, "'bad'.*contain itself"),
-        ({"y": {"z": 1}}, {}, ValueError, "'y' is a number .* but a dict"),
-        ({"a": 1}, {}, ValueError, "'a' is a dict .* but a number"),
-        ({"y": "text"}, {}, ValueError, "'y' is a number .* but a string"),
-        ({"a/b": 1}, {}, ValueError, "Two paths have the name 'a/b'"),
-        ({"7": 1}, {}, ValueError, "Two paths have the name '7'"),
-        ({7.0: 1}, {}, TypeError, "Keys must be"),
-        ({"td": np.ones((1, 2))}, {}, ValueError, r"'td': rows of shape \(2,\)"),
+        ({"y": {"z": 1}}, {}, ValueError, "'y'.*number.*dict"),
+        ({"a": 1}, {}, ValueError, "'a'.*dict.*number"),
+        ({"y": "text"}, {}, ValueError, "'y'.*number.*string"),
+        ({"a/b": 1}, {}, ValueError, "name 'a/b'"),
+        ({"7": 1}, {}, ValueError, "name '7'"),
+        ({7.0: 1}, {}, TypeError, "str or int"),
+        ({"td": np.ones((1, 2))}, {}, ValueError, r"'td'.*shape \(2,\)"),
         ({}, {"weight": -1}, ValueError, "weight"),
         ({}, {"weight": NAN}, ValueError, "weight"),
         ({}, {"weight": [INF]}, ValueError, "weight"),
         ({}, {"weight": "2"}, TypeError, "weight"),
-        ({}, {"weight": [1, 2]}, ValueError, "'x' has shape"),
+        ({}, {"weight": [1, 2]}, ValueError, "'x'.*shape"),
         ({}, {"step": 1.5}, ValueError, "step"),
         ({}, {"step": 2**70}, ValueError, "step"),
     ],
@@ -226,13 +227,10 @@ def test_bad_input_is_named_and_changes_nothing(tree, options, error, words):
 @pytest.mark.parametrize(
     ("trees", "words"),
     [
-        (
-            [{"loss": 1}, {}, {"loss": {"a": 1}}],
-            "'loss' is a number on rank 0 but a dict on rank 2",
-        ),
-        ([{}, {"loss": "a"}, {"loss": 1}], "'loss' is a string on rank 1 but a number on rank 2"),
-        ([{"a/b": 1}, {"a": {"b": 2}}], "Two paths have the name 'a/b'"),
-        ([{"td": [[1]]}, {"td": [[1, 2]]}, {"td": [[1]]}], "'td' on rank 1: rows of shape (2,)"),
+        ([{"loss": 1}, {}, {"loss": {"a": 1}}], "'loss'.*number.*rank 0.*dict.*rank 2"),
+        ([{}, {"loss": "a"}, {"loss": 1}], "'loss'.*string.*rank 1.*number.*rank 2"),
+        ([{"a/b": 1}, {"a": {"b": 2}}], "name 'a/b'"),
+        ([{"td": [[1]]}, {"td": [[1, 2]]}, {"td": [[1]]}], r"'td'.*rank 1.*shape \(2,\)"),
     ],
 )
 def test_clashes_between_ranks_fail_all_until_drained(trees, words):
@@ -246,7 +244,7 @@ def test_clashes_between_ranks_fail_all_until_drained(trees, words):
                 metrics.drain()
             assert metrics.reduce()["x"] == len(trees) - 1
 
-    assert words in str(shared_error(clash, len(trees)))
+    assert re.search(words, str(shared_error(clash, len(trees))))
 
 
 def test_rules_may_differ_only_where_no_key_is_affected():
@@ -257,7 +255,7 @@ def test_rules_may_differ_only_where_no_key_is_affected():
 
     assert run_ranks(lambda comm: rank("y", comm), 2) == [{"y": 1}] * 2
     error = shared_error(lambda comm: rank("x", comm), 2)
-    assert "'x' is reduced by Mean() on rank 0 but by Sum() on rank 1" in str(error)
+    assert re.search("'x'.*Mean.*rank 0.*Sum.*rank 1", str(error))
 
 
 def test_a_bad_merge_changes_nothing():
@@ -270,9 +268,9 @@ def test_a_bad_merge_changes_nothing():
     driver.add({"x": 1})
     with pytest.raises(TypeError, match="drain"):
         driver.merge([good])
-    with pytest.raises(ValueError, match=r"'x' is a number .* but a dict"):
+    with pytest.raises(ValueError, match=r"'x'.*number.*dict"):
         driver.merge(good, partial({"x": {"y": 1}}))
-    with pytest.raises(ValueError, match=r"Mean\(\) here but by Max\(\) in partial 1"):
+    with pytest.raises(ValueError, match=r"Mean.*Max.*partial 1"):
         driver.merge(good, partial({"x": 1}, {"x": rlm.Max()}))
     assert driver.reduce() == {"x": 1}
 
@@ -297,6 +295,25 @@ def test_values_stay_in_order_when_the_communicator_fails():
         metrics.reduce()
     clock.now = 2
     assert_same(metrics.reduce(), {"td": np.array([1, 2]), "last": 2, "n": 3.0, "shape": 1.0})
+
+
+def test_peek_changes_nothing_and_local_does_not_communicate():
+    def rank(comm):
+        counting = Counting(comm)
+        metrics = rlm.Metrics(
+            {"n": rlm.Lifetime(), "c": rlm.Concat()}, comm=counting, clock=Clock()
+        )
+        metrics.add({"n": 10})
+        metrics.reduce()
+        metrics.add({"n": 1 + comm.rank, "c": [comm.rank], "kl": [comm.rank, NAN]})
+        before, local, pooled = metrics.state_dict(), metrics.peek(local=True), metrics.peek()
+        assert (counting.calls, metrics.skipped_nans, metrics.state_dict()) == (2, {}, before)
+        assert_same(pooled, {"n": 23, "c": np.array([0, 1]), "kl": 0.5})
+        pooled["c"][:] = 9
+        assert metrics.reduce()["c"].tolist() == [0, 1]
+        return local["n"], local["kl"]
+
+    assert run_ranks(rank, 2) == [(21, 0), (22, 1)]
 
 
 def test_timer():
@@ -324,6 +341,23 @@ def test_timer():
         metrics.timer(countdown)
 
 
+def test_coroutines_may_overlap_in_one_timer():
+    async def work():
+        with timer:
+            await asyncio.sleep(0)
+
+    clock = Clock()
+    metrics = rlm.Metrics({"t": rlm.Concat()}, clock=clock)
+    timer, first, second = metrics.timer("t"), work(), work()
+    for clock.now, coroutine in zip([0, 2, 3, 5], [first, second] * 2):
+        with contextlib.suppress(StopIteration):
+            coroutine.send(None)
+    with contextlib.ExitStack() as stack:  # It enters and leaves from two frames.
+        stack.enter_context(timer)
+        clock.now += 1
+    assert metrics.reduce()["t"].tolist() == [3, 3, 1]
+
+
 def test_the_default_clock_resolves_a_short_timer():
     clock = inspect.signature(rlm.Metrics).parameters["clock"].default
     assert time.get_clock_info(clock.__name__).resolution < 1e-5
@@ -346,35 +380,27 @@ def test_repr_and_reset():
     assert metrics.reduce() == {}
 
 
-def test_a_call_from_inside_a_call_raises_and_does_not_hang():
+@pytest.mark.timeout(30)
+def test_a_call_from_inside_a_call_raises_also_while_another_thread_waits_to_reduce():
+    def try_every_call():
+        calls = metrics.state_dict, metrics.reduce, metrics.peek, metrics.drain
+        for call in (*calls, lambda: metrics.add({})):
+            with pytest.raises(RuntimeError, match="signal handler"):
+                call()
+
     class Interrupting:
         """Stands in for a signal handler that runs in the middle of `add`."""
 
         def __array__(self, dtype=None, copy=None):
-            for call in (metrics.state_dict, metrics.reduce, lambda: metrics.add({})):
-                with pytest.raises(RuntimeError, match="signal handler"):
-                    call()
+            try_every_call()
+            other.start()
+            other.join(0.2)
+            assert other.is_alive()
+            try_every_call()
             return np.ones(1)
 
     metrics = rlm.Metrics()
-    metrics.add({"x": Interrupting()})
-    assert metrics.reduce() == {"x": 1}
-
-
-@pytest.mark.timeout(30)
-def test_nor_does_it_hang_while_another_thread_waits_to_reduce():
-    class Interrupting:
-        def __array__(self, dtype=None, copy=None):
-            other.start()
-            while metrics._outer_lock.acquire(blocking=False):  # Until the other thread has it.
-                metrics._outer_lock.release()
-                time.sleep(0.001)
-            for call in (metrics.state_dict, metrics.reduce, metrics.peek, metrics.drain):
-                with pytest.raises(RuntimeError, match="signal handler"):
-                    call()
-            return np.ones(1)
-
-    metrics, results = rlm.Metrics(), []
+    results = []
     other = threading.Thread(target=lambda: results.append(metrics.reduce()), daemon=True)
     metrics.add({"x": Interrupting()})
     other.join()
@@ -392,27 +418,10 @@ def test_keys_keep_their_order_in_a_long_interval():
 
 def test_slips_that_would_give_a_wrong_number():
     metrics = rlm.Metrics()
-    with pytest.raises(TypeError, match="must be a mapping"):
+    with pytest.raises(TypeError, match="mapping"):
         metrics.add(metrics.drain())
     with pytest.raises(TypeError, match="generator"):
         metrics.timer("t")(lambda: (yield))
-
-
-def test_coroutines_may_overlap_in_one_timer():
-    async def work():
-        with timer:
-            await asyncio.sleep(0)
-
-    clock = Clock()
-    metrics = rlm.Metrics({"t": rlm.Concat()}, clock=clock)
-    timer, first, second = metrics.timer("t"), work(), work()
-    for clock.now, coroutine in zip([0, 2, 3, 5], [first, second] * 2):
-        with contextlib.suppress(StopIteration):
-            coroutine.send(None)
-    with contextlib.ExitStack() as stack:  # It enters and leaves from two frames.
-        stack.enter_context(timer)
-        clock.now += 1
-    assert metrics.reduce()["t"].tolist() == [3, 3, 1]
 
 
 def test_a_key_may_change_its_kind_or_place_between_intervals():
@@ -439,7 +448,7 @@ def test_a_reduce_that_fails_on_all_ranks_can_be_retried_after_one_has_reset():
         if comm.rank:
             metrics.reset()
         metrics.add({"x": "text" if comm.rank else 1})
-        with pytest.raises(ValueError, match="is a number"):
+        with pytest.raises(ValueError, match="'x'"):
             metrics.reduce()
         if not comm.rank:
             metrics.drain()

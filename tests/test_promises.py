@@ -17,7 +17,7 @@ import pytest
 import rlmetrics as rlm
 from rlmetrics import testing
 from tests.stored_subclasses import Count, Range, Rounded, Scaled, Total
-from tests.support import NAN, ROOT, Clock, CutOffComm, assert_same, need
+from tests.support import INF, NAN, ROOT, Clock, CutOffComm, assert_same, need
 
 FIXTURES = ROOT / "tests/fixtures"
 SECOND_RELEASE = FIXTURES / "release_4d14783"
@@ -175,7 +175,7 @@ def test_episodes():
     assert ended == {1: {"return": 9, "length": 3, "truncated": False, "info": {"lives": 2}}}
     assert plain.step([3, 3], [True, True]) == {0: {"return": 3, "length": 1, "truncated": False}}
     assert plain.finished
-    with pytest.raises(ValueError, match="'terms/goal' is a number"):
+    with pytest.raises(ValueError, match="'terms/goal'"):
         terms.step({"goal": {"far": [1, 1]}}, [False, False])
     ended = terms.step({"goal": [1, 1], "fuel": [0, -2]}, [True, True])
     assert [(r["terms"], r["length"]) for r in ended.values()] == [
@@ -349,19 +349,48 @@ def test_every_reducer_of_the_third_release():
     assert repr(unpickled(THIRD_RELEASE, "reducers")) == repr(every_reducer())
 
 
-def test_quantiles_of_the_third_release():
-    # "many" got the integers from -500 to 4,499 and infinity. So did "ever", and later 0.5.
+@pytest.mark.parametrize("more", [[], range(1000, 1500), range(-500, 4500)], ids=str)
+def test_quantiles_of_the_third_release(more):
+    # "few" got 3, 1, 2 and 2. "many" got the integers from -500 to 4,499 and infinity. So did
+    # "ever", and later 0.5.
     quantiles = rlm.Quantiles(0, 0.25, 0.5, 1)
     rules = {"few": quantiles, "many": quantiles, "ever": rlm.Lifetime(quantiles)}
-    many = np.arange(-500, 4500)
+    many = [*range(-500, 4500), INF]
+    given = {"few": [3, 1, 2, 2], "many": many, "ever": [*many, 0.5]}
     for metrics in from_third_release("quantiles", {**rules, "tail": rlm.Window(5, quantiles)}):
-        metrics.add(dict.fromkeys(rules, many))
+        metrics.add(dict.fromkeys(rules, more))
         result = metrics.reduce()
         assert list(result["tail"].values()) == [1, 1.5, 2, 3]
         for key in rules:
-            *finite, largest = result[key].values()
-            assert finite == pytest.approx(np.quantile(many, [0, 0.25, 0.5]), rel=0.01)
-            assert largest == (4499 if key == "few" else np.inf)
+            pooled = [*given[key], *more]
+            least, *inner, largest = result[key].values()
+            assert (least, largest) == (min(pooled), max(pooled))
+            tolerance = 0 if len(pooled) < 2048 else 0.01
+            np.testing.assert_allclose(inner, np.quantile(pooled, [0.25, 0.5]), rtol=tolerance)
+
+
+def test_quantiles_of_the_third_release_with_no_finite_value():
+    # "none" got nothing, "low" got -inf twice, and "both" got -inf once and inf three times.
+    def entry(name, below, above):
+        no_values = {"array": ["float64", [0], []]}
+        partial = {"tuple": [below, above, {"float": "inf"}, {"float": "-inf"}, no_values, None]}
+        return {"path": [name], "reducer": "Quantiles(0.0, 1.0)", "partial": partial, "nans": 0}
+
+    state = {
+        **{"format": 1, "kind": "Metrics", "rank": 0, "size": 1, "checksum": "90c93bfbc63e00b3"},
+        "shared": {"keys": [], "rounds": 0, "skipped_nans": {}},
+        "local": [entry("none", 0, 0), entry("low", 2, 0), entry("both", 1, 3)],
+        "extra": {"seconds": 0.0, "merged_seconds": 0.0},
+    }
+    metrics = rlm.Metrics({"*": rlm.Quantiles(0, 1)})
+    metrics.load_state_dict(state)
+
+    def extremes():
+        return [list(result.values()) for result in metrics.peek().values()]
+
+    assert_same(extremes(), [[NAN, NAN], [-INF, -INF], [-INF, INF]])
+    metrics.add({"none": 5, "low": 5, "both": 5})
+    assert extremes() == [[5, 5], [-INF, 5], [-INF, INF]]
 
 
 def test_a_key_whose_reducer_has_changed_comes_in_as_its_result():

@@ -73,9 +73,10 @@ def test_a_pickle_names_no_private_module():
 
 @each_way
 def test_copies_are_separate_workers(duplicate):
-    driver = rlm.Metrics({"n": rlm.Rate()}, clock=Clock())
+    stopped = Clock()
+    driver = rlm.Metrics({"n": rlm.Rate()}, clock=stopped)
     for _ in range(4):
-        clock, worker = duplicate((driver._clock, driver))
+        clock, worker = duplicate((stopped, driver))
         worker.drain()
         worker.add({"n": 100})
         clock.now = 10
@@ -224,11 +225,13 @@ def test_one_state_on_a_driver_and_its_actors_counts_once():
 
 
 def test_one_pickle_on_two_ranks_counts_once():
-    stored = pickle.dumps(total(100, comm=CutOffComm(0, 2)))
+    first = CutOffComm(0, 2)
+    stored = pickle.dumps((total(100, comm=first), first))
 
     def rank(comm):
-        metrics = pickle.loads(stored)
-        vars(metrics._comm).update(rank=comm.rank, allgather=comm.allgather)
+        metrics, seat = pickle.loads(stored)
+        seat.rank = comm.rank
+        seat.allgather = comm.allgather
         metrics.add({"n": 1})
         return metrics.reduce()
 

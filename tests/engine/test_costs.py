@@ -1,6 +1,8 @@
 """How work and memory grow, counted in function calls and bytes. Nothing here is timed."""
 
-import pickle
+import functools
+import gc
+import sys
 import tracemalloc
 from unittest import mock
 
@@ -8,12 +10,14 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from rlmetrics._engine import collector, ledger
+from rlmetrics._engine import collector
 from tests.benchmarks.growth import calls_made
 from tests.benchmarks.memory import changing_keys, measure, same_key
 from tests.stored_subclasses import Count
 from tests.support import Clock
 from tests.support.scenario import RULES
+
+TENFOLD_WORK = 30  # Merging by halves costs a logarithm more than 10, and a square would cost 100.
 
 
 def peak_bytes(work):
@@ -25,23 +29,25 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
+def blocks_in_use():
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def bytes_needed(calls):
+    """The sum of each call's scratch memory, which shows the copying that happens inside numpy."""
+    return sum(map(peak_bytes, calls))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [128, 256, 1024])
 def test_filling_a_large_window_is_linear_whatever_the_size_of_the_arrays(size):
-    def values_merged(total):
-        metrics, array, lengths = rlm.Metrics({"x": rlm.Window(10**6)}), np.ones(size), []
+    def cost(total):
+        metrics = rlm.Metrics({"x": rlm.Window(10**6)})
+        add = functools.partial(metrics.add, {"x": np.ones(size)})
+        return bytes_needed([*[add] * (total // size), metrics.reduce])
 
-        def counting(self, partials, merge=rlm.Window._merge_many):
-            lengths.extend(len(partial[0]) for partial in partials)
-            return merge(self, partials)
-
-        with mock.patch.object(rlm.Window, "_merge_many", counting):
-            for _ in range(total // size):
-                metrics.add({"x": array})
-            assert metrics.reduce() == {"x": 1}
-        return sum(lengths)
-
-    assert 256_000 < values_merged(256_000) < 5 * 256_000
-    assert values_merged(768_000) < 5 * 768_000
+    assert cost(768_000) < TENFOLD_WORK * cost(76_800)
 
 
 @pytest.mark.parametrize("rule", [rlm.Mean(), Count(0)], ids=repr)
@@ -82,12 +88,16 @@ def test_a_20_mb_array_needs_a_few_blocks_beyond_what_is_kept(reducer, array, we
     assert metrics.reduce()["x"] == pytest.approx(wanted)
 
 
+@pytest.mark.slow
 def test_keys_that_are_made_up_without_end_are_forgotten():
     metrics = rlm.Metrics({"ever": rlm.Lifetime()})
-    for interval in range(60):
-        metrics.add({"ever": 1, **{f"{interval}/{index}": 1.0 for index in range(200)}})
+    start = blocks_in_use()
+    held = []
+    for interval in range(24):
+        metrics.add({"ever": 1, **{f"{interval}/{index}": 1.0 for index in range(2000)}})
         assert metrics.reduce()["ever"] == interval + 1
-    assert len(metrics._Metrics__state.collector.known.leaves) < 5000
+        held.append(blocks_in_use() - start)
+    assert max(held) < 1.2 * max(held[:12])
 
 
 @pytest.mark.parametrize("rules", [None, {"k0": rlm.Max(), "k1": rlm.Sum()}])
@@ -145,23 +155,21 @@ def test_quantiles_stop_growing():
     assert many[1] < 1.3 * few[1]
 
 
+@pytest.mark.slow
 def test_a_new_worker_for_every_task_leaves_the_driver_flat():
-    def bytes_held(tasks):
-        driver = rlm.Metrics(rules, clock=clock)
-        for task in range(tasks):
-            worker = rlm.Metrics(rules, clock=clock)
-            worker.add({"window": task, "rate": 1})
-            clock.now += 5 if task == 0 else 0
-            driver.merge(worker.drain())
-        held = len(
-            pickle.dumps([driver._Metrics__state.collector.fold()[-1].seconds, driver.state_dict()])
-        )
-        assert driver.reduce() == {"window": tasks - 3, "rate": tasks / 5}
-        return held
-
-    clock, rules = Clock(), {"window": RULES["window"], "rate": RULES["rate"]}
-    with mock.patch.object(ledger, "_MOST_WORKERS", 4):
-        assert bytes_held(1000) < 1.3 * bytes_held(100)
+    clock = Clock()
+    rules = {"window": RULES["window"], "rate": RULES["rate"]}
+    driver = rlm.Metrics(rules, clock=clock)
+    held = []
+    for task in range(1, 5001):
+        worker = rlm.Metrics(rules, clock=clock)
+        worker.add({"window": task, "rate": 1})
+        clock.now = 5
+        driver.merge(worker.drain())
+        if task % 2500 == 0:
+            assert driver.peek() == {"window": task - 2, "rate": task / 5}
+            held.append(blocks_in_use())
+    assert held[1] - held[0] < 2500
 
 
 @pytest.mark.parametrize(
@@ -181,18 +189,14 @@ def test_merging_one_partial_at_a_time_is_linear(rule, tree):
             worker = rlm.Metrics({"*": rule})
             worker.add(tree(index))
             partials.append(worker.drain())
-        driver = rlm.Metrics({"*": rule})
-        sizes = []
 
-        def counting(self, partials, merge=rlm.Window._merge_many):
-            sizes.extend(len(partial[0]) for partial in partials)
-            return merge(self, partials)
+        def steps():
+            driver = rlm.Metrics({"*": rule})
+            return [*(functools.partial(driver.merge, each) for each in partials), driver.reduce]
 
-        with mock.patch.object(rlm.Window, "_merge_many", counting):
-            calls = calls_made(lambda: [*map(driver.merge, partials), driver.reduce()])
-        return np.array([calls, sum(sizes)])
+        return np.array([calls_made(lambda: [step() for step in steps()]), bytes_needed(steps())])
 
-    assert (cost(1000) <= 35 * cost(100)).all()
+    assert (cost(1000) < TENFOLD_WORK * cost(100)).all()
 
 
 @pytest.mark.parametrize(

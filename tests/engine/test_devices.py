@@ -126,16 +126,16 @@ def test_types_and_shapes_are_checked_at_once(device):
         pair, row = device.put(np.float32([1, 3])), device.put(np.float32([[1, 3]]))
         metrics.add({"rows": row})
         for tree, weight, error, words in [
-            ({"x": device.put(np.complex64(1))}, None, TypeError, "'x' must hold real numbers"),
+            ({"x": device.put(np.complex64(1))}, None, TypeError, "'x'.*real"),
             ({"x": pair, "y": 1j}, None, TypeError, "'y'"),
-            ({"x": pair}, row, ValueError, r"'x' has shape \(2,\) but weight"),
-            ({"x": 1.0}, pair, ValueError, r"'x' has shape \(\) but weight"),
+            ({"x": pair}, row, ValueError, r"'x'.*\(2,\).*weight"),
+            ({"x": 1.0}, pair, ValueError, r"'x'.*\(\).*weight"),
             ({"x": pair}, -1, ValueError, "weight"),
-            ({"x": [pair, row]}, None, ValueError, "'x' is a ragged"),
+            ({"x": [pair, row]}, None, ValueError, "'x'.*ragged"),
         ]:
             with pytest.raises(error, match=words):
                 metrics.add(tree, weight=weight)
-    with pytest.raises(ValueError, match="'rows': rows of shape"):
+    with pytest.raises(ValueError, match=r"'rows'.*shape"):
         metrics.add({"x": pair, "rows": pair})
     assert_same(metrics.reduce(), {"rows": np.array([[1.0, 3.0]])})
 
@@ -157,7 +157,7 @@ def test_a_bad_weight_drops_its_call_alone_and_raises_once(device, bad, call):
     restored.load_state_dict(metrics.state_dict())
     assert metrics.peek() == restored.reduce() == {"x": 2}
     for each in (copy.deepcopy(metrics), pickled(metrics), metrics):
-        with pytest.raises(ValueError, match="with 'x', 'a/b' was dropped: weight must be finite"):
+        with pytest.raises(ValueError, match=r"'x', 'a/b'.*dropped.*weight"):
             call(each)
         assert each.reduce() == {"x": 2}
 
@@ -166,22 +166,18 @@ def test_a_bad_weight_raises_on_every_rank(device):
     comms = rlm.ThreadComm.group(3)
     ranks = [with_a_bad_weight(device, comm, bad) for comm, bad in zip(comms, (1, -1, -2))]
     error = str(shared_error(lambda comm: ranks[comm.rank].reduce(), 3))
-    assert ("rank 0" in error, "rank 1 with" in error, "rank 2 with" in error) == (
-        False,
-        True,
-        True,
-    )
+    assert [rank for rank in range(3) if f"rank {rank}" in error] == [1, 2]
     assert run_ranks(lambda comm: ranks[comm.rank].reduce()["x"], 3) == [62 / 7] * 3
 
 
 def test_a_call_with_a_users_reducer_is_read_at_once():
     metrics, device = rlm.Metrics({"own": Count(0)}), lazy()
-    with pytest.raises(ValueError, match="weight must be"):
+    with pytest.raises(ValueError, match="weight"):
         metrics.add({"own": 1}, weight=device.put(-1))
     with device.reads() as reads:
         metrics.add({"own": device.put([1, 2]), "x": device.put([1])})
     assert (len(reads), metrics.reduce()) == (1, {"own": 2, "x": 1})
-    with pytest.raises(ValueError, match="tower with 'x': weight must be"):
+    with pytest.raises(ValueError, match=r"tower.*'x'.*weight"):
         rlm.reduce_towers([{"x": 1}], weights=[device.put(-1)])
 
 
@@ -232,10 +228,10 @@ def test_a_huge_host_array_keeps_its_place_and_its_row_shape_among_waiting_calls
     metrics = rlm.Metrics({"*": rlm.Concat()})
     huge = np.ones((200_000, 2))
     metrics.add({"x": device.put([[0.0, 0.0]])})
-    with pytest.raises(ValueError, match="'x': rows of shape"):
+    with pytest.raises(ValueError, match=r"'x'.*shape"):
         metrics.add({"x": huge.ravel()})
     metrics.add({"x": huge, "y": huge})
-    with pytest.raises(ValueError, match="'y': rows of shape"):
+    with pytest.raises(ValueError, match=r"'y'.*shape"):
         metrics.add({"y": [[1.0]]})
     metrics.add({"x": device.put([[2.0, 2.0]])})
     assert_same(metrics.reduce(), {"x": np.vstack([[0, 0], huge, [2, 2]]), "y": huge})

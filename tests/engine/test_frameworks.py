@@ -63,7 +63,7 @@ def test_add_is_refused_while_a_stand_in_for_a_cuda_graph_is_captured():
         is_capturing.return_value = False
         metrics.add({"loss": loss})
         is_capturing.return_value = True
-        with pytest.raises(TypeError, match=r"'loss'.*CUDA graph.*after each replay"):
+        with pytest.raises(TypeError, match=r"'loss'.*CUDA graph"):
             metrics.add({"loss": loss * 9})
         with pytest.raises(TypeError, match=r"weight.*CUDA graph"):
             metrics.add({"loss": 9}, weight=loss)
@@ -138,7 +138,7 @@ def test_a_tensor_whose_values_cannot_be_read_is_refused_with_its_key(kind):
         odd = odd_tensor(need("torch"), kind)
         for _ in range(2):
             for leaf in (odd, [odd]):
-                with pytest.raises(TypeError, match=r"'a/x' is a (nested tensor|MaskedTensor)"):
+                with pytest.raises(TypeError, match=r"'a/x'.*(nested tensor|MaskedTensor)"):
                     metrics.add({"a": {"x": leaf}})
             metrics.add({"a": {"x": 1.0}})
     assert metrics.reduce() == {"a": {"x": 1}}

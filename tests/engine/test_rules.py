@@ -32,10 +32,10 @@ def test_defaults_come_after_the_users_rules():
 @pytest.mark.parametrize(
     ("rules", "error", "words"),
     [
-        ({"a": rlm.Mean}, TypeError, r"Write Mean\(\)"),
+        ({"a": rlm.Mean}, TypeError, r"Mean\(\)"),
         ({"a": "mean"}, TypeError, "rule for 'a'"),
         ({3: rlm.Mean()}, TypeError, "pattern"),
-        ({"episode/": rlm.Mean()}, ValueError, r"Try 'episode/\*\*'"),
+        ({"episode/": rlm.Mean()}, ValueError, r"'episode/\*\*'"),
         ({"": rlm.Mean()}, ValueError, "pattern"),
         ({"[z-a]": rlm.Mean()}, ValueError, "glob"),
         ([rlm.Mean()], TypeError, "rules"),

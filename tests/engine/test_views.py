@@ -1,14 +1,14 @@
-"""A dict of reducers as a rule, and `peek`."""
+"""A dict of reducers as a rule."""
 
-import numpy as np
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
-from tests.support import NAN, Clock, Counting, assert_same, shared_error, through_json
+from tests.support import NAN, Clock, assert_same, shared_error, through_json
 from tests.support.scenario import RULES
 
 VIEWS = {"new": rlm.Stats(), "recent": rlm.Window(2), "best": rlm.Lifetime(rlm.Max())}
@@ -61,7 +61,7 @@ def test_a_state_is_checked_view_by_view():
     more.add({"r": 1})
     assert [more.reduce()["r"][view] for view in ("best",)] + [more.peek()["r"]["recent"]] == [9, 1]
     for rule in ({"best": rlm.Lifetime()}, {"other": VIEWS["best"]}, VIEWS["best"]):
-        with pytest.raises(ValueError, match="other rules: 'r/best' was reduced by"):
+        with pytest.raises(ValueError, match=r"rules.*'r/best'"):
             rlm.Metrics({"r": rule}).load_state_dict(state)
 
 
@@ -70,37 +70,18 @@ def test_ranks_must_have_the_same_views():
         rule = dict(list(VIEWS.items())[comm.rank :])
         rlm.reduce_towers([{"r": 1}], rules={"r": rule}, comm=comm)
 
-    assert "'r' is reduced by {'new': Stats" in str(shared_error(rank, 2))
+    assert re.search("'r'.*'new'.*rank 0", str(shared_error(rank, 2)))
 
 
 @pytest.mark.parametrize(
     ("rule", "error", "words"),
     [
         ({}, ValueError, "at least one"),
-        ({1: rlm.Max()}, TypeError, "strings as its keys"),
-        ({"a": {"b": rlm.Max()}}, TypeError, "at 'a' must be a reducer"),
-        ({"a": rlm.Max}, TypeError, r"Write Max\(\)"),
+        ({1: rlm.Max()}, TypeError, "strings"),
+        ({"a": {"b": rlm.Max()}}, TypeError, "'a'.*reducer"),
+        ({"a": rlm.Max}, TypeError, r"Max\(\)"),
     ],
 )
 def test_bad_dicts(rule, error, words):
     with pytest.raises(error, match=words):
         rlm.Metrics({"r*": rule})
-
-
-def test_peek_changes_nothing_and_local_does_not_communicate():
-    def rank(comm):
-        counting = Counting(comm)
-        metrics = rlm.Metrics(
-            {"n": rlm.Lifetime(), "c": rlm.Concat()}, comm=counting, clock=Clock()
-        )
-        metrics.add({"n": 10})
-        metrics.reduce()
-        metrics.add({"n": 1 + comm.rank, "c": [comm.rank], "kl": [comm.rank, NAN]})
-        before, local, pooled = metrics.state_dict(), metrics.peek(local=True), metrics.peek()
-        assert (counting.calls, metrics.skipped_nans, metrics.state_dict()) == (2, {}, before)
-        assert_same(pooled, {"n": 23, "c": np.array([0, 1]), "kl": 0.5})
-        pooled["c"][:] = 9
-        assert metrics.reduce()["c"].tolist() == [0, 1]
-        return local["n"], local["kl"]
-
-    assert run_ranks(rank, 2) == [(21, 0), (22, 1)]

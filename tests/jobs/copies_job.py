@@ -24,11 +24,15 @@ def add_to_the_inherited(_):
     return add_and_drain(DRIVER)
 
 
-def check(drains_of_copies):
+def drain_the_inherited(_):
+    return DRIVER.drain()
+
+
+def check(drains_of_copies, each_adds=1):
     DRIVER.add({"n": 100})
     for _ in range(3):
         DRIVER.merge(*drains_of_copies())
-    assert DRIVER.reduce() == {"n": 100 + 3 * WORKERS}
+    assert DRIVER.reduce() == {"n": 100 + 3 * WORKERS * each_adds}
 
 
 def check_pickles(map_):
@@ -43,11 +47,12 @@ def on_spawn():
 
 
 def on_fork():
-    def forked_drains():
+    def forked_drains(work=add_to_the_inherited):
         with multiprocessing.get_context("fork").Pool(WORKERS) as pool:
-            return pool.map(add_to_the_inherited, range(WORKERS))
+            return pool.map(work, range(WORKERS))
 
     check(forked_drains)
+    check(lambda: forked_drains(drain_the_inherited), each_adds=0)
     DRIVER.add({"n": 100})
     other = rlm.Metrics({"n": rlm.Sum()})
     other.merge(*forked_drains())

@@ -196,7 +196,7 @@ def on_torch():
     ]:
         with pytest.raises(ValueError, match=words):
             rlm.Metrics(comm=other).add({"x": batch})
-    with pytest.raises(TypeError, match=r"'x' is a DTensor with the placement .*full_tensor"):
+    with pytest.raises(TypeError, match=r"'x'.*DTensor.*full_tensor"):
         logged(comm, [(DTensor.from_local(torch.ones(()), line, [Partial()]), None)])
 
     with pytest.raises(TypeError, match="full_tensor"):

@@ -1,4 +1,3 @@
-import json
 import pickle
 
 import numpy as np
@@ -7,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlmetrics as rlm
-from rlmetrics._engine.states import _migrated, decode
 from rlmetrics.testing import shards
-from tests.support import INF, NAN, ROOT, assert_same, through_json
+from tests.support import INF, NAN, assert_same, through_json
 
 QS = (0, 0.001, 0.25, 0.5, 0.9, 0.999, 1)
 RULES = {"t": rlm.Quantiles(*QS)}
@@ -100,47 +98,3 @@ def test_a_million_latencies_travel_in_under_20_kb():
     metrics = rlm.Metrics(RULES)
     metrics.add({"t": np.random.default_rng(0).lognormal(-5, 3, 1_000_000)})
     assert len(pickle.dumps(metrics.drain())) < 20_000
-
-
-def stored_partial(file, name):
-    """The first partial under a key `name`, wherever it is in a file of states."""
-    found = []
-
-    def look(record):
-        if record.get("path") == [name]:
-            found.append(record["partial"])
-        return record
-
-    json.loads((ROOT / "tests/fixtures" / file).read_text(), object_hook=look)
-    return decode(found[0])
-
-
-MANY = np.append(np.arange(-500, 4500), INF)
-
-
-@pytest.mark.parametrize(
-    ("file", "name", "values", "tolerance"),
-    [
-        ("state_format_1.json", "exact", [3], 0),
-        ("state_format_1.json", "sketch", np.arange(1, 2001), 0.01),
-        ("release_c25ddc9/quantiles.json", "few", [3, 1, 2, 2], 0),
-        ("release_c25ddc9/quantiles.json", "many", MANY, 0.01),
-        ("release_c25ddc9/quantiles.json", "ever", MANY, 0.01),
-    ],
-)
-def test_a_partial_of_format_1_keeps_its_quantiles_and_merges(file, name, values, tolerance):
-    qs = (0, 0.25, 0.5, 0.9)
-    reducer = rlm.Quantiles(*qs, 1)
-    partial = _migrated(reducer, stored_partial(file, name), 1)
-    more = np.arange(1000, 1500)
-    merged = reducer.merge(partial, reducer.partial(more, None))
-    for each, pooled in [(partial, values), (merged, np.append(values, more))]:
-        *inner, largest = reducer.result(each).values()
-        np.testing.assert_allclose(inner, np.quantile(pooled, qs), rtol=tolerance)
-        assert (inner[0], largest) == (min(pooled), max(pooled))
-
-
-@pytest.mark.parametrize(("below", "above"), [(0, 0), (2, 0), (1, 3)])
-def test_a_partial_of_format_1_with_no_finite_value(below, above):
-    wanted = rlm.Quantiles(0.5).partial(np.array([-INF] * below + [INF] * above), None)
-    assert_same(_migrated(RULES["t"], (below, above, INF, -INF, np.empty(0), None), 1), wanted)

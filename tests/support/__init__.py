@@ -18,7 +18,6 @@ import pytest
 from rlmetrics.testing import run_ranks
 
 ROOT = Path(__file__).parents[2]
-IN_CI = bool(os.environ.get("CI"))  # There, the slow tests run in their long forms.
 NAN = math.nan
 INF = math.inf
 MPIEXEC = Path(sys.executable).parent / "mpiexec"
@@ -34,7 +33,8 @@ needs_mpi = pytest.mark.skipif(ON_WINDOWS, reason="the mpich wheel for Windows h
 
 def need(module):
     """Import an optional dependency. If it is missing the test skips, except in CI."""
-    if not IN_CI and importlib.util.find_spec(module.partition(".")[0]) is None:
+    is_missing = importlib.util.find_spec(module.partition(".")[0]) is None
+    if is_missing and not os.environ.get("CI"):
         pytest.skip(f"{module} is not installed", allow_module_level=True)
     return importlib.import_module(module)
 

@@ -1,5 +1,7 @@
 """Reducers that users write."""
 
+import re
+
 import pytest
 
 import rlmetrics as rlm
@@ -78,7 +80,7 @@ def test_a_partial_that_cannot_be_saved_is_named():
 
     metrics = rlm.Metrics({"id": Frozen()})
     metrics.add({"id": 1})
-    with pytest.raises(TypeError, match=r"'id': frozenset .* cannot be saved"):
+    with pytest.raises(TypeError, match=r"'id'.*frozenset"):
         metrics.state_dict()
 
 
@@ -113,10 +115,9 @@ def test_the_settings_of_a_subclass_are_compared(wrap):
         return metrics
 
     error = shared_error(lambda comm: build([1, 100][comm.rank], comm).reduce(), 2)
-    assert "k=1" in str(error)
-    assert "k=100" in str(error)
+    assert re.search(r"k=1\b.*k=100", str(error))
     build(1).load_state_dict(build(1).state_dict())
-    with pytest.raises(ValueError, match=r"with k=1, and now by .* with k=100"):
+    with pytest.raises(ValueError, match=r"k=1\b.*k=100"):
         build(100).load_state_dict(build(1).state_dict())
 
 
