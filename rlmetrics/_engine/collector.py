@@ -56,6 +56,8 @@ _SPARE_KEYS = 4096
 # Beyond this, a copy of a copy joins its oldest ledgers, which their origins may then refuse.
 _MOST_INHERITED = 8
 
+_ARRAY_WEIGHTS = Weights, Share
+
 
 class _Branch:
     """What has been seen in the dict at one path.
@@ -238,7 +240,7 @@ class Collector:
             if leaf.kind == NUMBER and leaf.rule.is_simple:
                 if isinstance(key, str):
                     branch.codes[key] = codes[at]
-                if type(values[at]) in NUMBER_TYPES and not isinstance(weight, Weights | Share):
+                if type(values[at]) in NUMBER_TYPES and type(weight) not in _ARRAY_WEIGHTS:
                     continue
             values[at] = _entry(leaf, values[at], weight, masks, self.comm)
             entries.append(values[at])
@@ -376,7 +378,7 @@ def _masks_of(key: object, node: Mapping[Any, Any], masks: Sequence[Any]) -> Seq
 def _entry(leaf: Leaf, value: Any, weight: Any, masks: Sequence[Any], comm: Ranks) -> Entry:
     """Check all that can be checked of a value without waiting for a device."""
     takes_weights = leaf.kind == NUMBER and leaf.rule.takes_weights
-    if not takes_weights and isinstance(weight, Weights | Share) and weight.shape:
+    if not takes_weights and type(weight) in _ARRAY_WEIGHTS and weight.shape:
         weight = None
     what = repr(leaf.name)
     if leaf.kind != NUMBER:

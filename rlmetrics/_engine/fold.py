@@ -110,10 +110,10 @@ def fold(
         order = order[call_of[order] != index]
     if not len(order):
         return after
-    codes = codes[order]
-    call_of = call_of[order]
-    floats = floats_of(buffer.values)[order]
-    weights = floats_of(call_weights)[call_of]
+    codes = codes.take(order)
+    call_of = call_of.take(order)
+    floats = floats_of(buffer.values).take(order)
+    weights = floats_of(call_weights).take(call_of)
     starts = [0, *((codes[1:] != codes[:-1]).nonzero()[0] + 1).tolist()]
     totals = _totals(floats, weights, starts)
     with_entries = {entry.leaf.name for own in filter(None, entries) for entry in own}
@@ -149,13 +149,14 @@ def _enter_mean(leaf: Leaf, total: Any, nans: int, before: Ledger, after: Ledger
 
 def _totals(floats: Array, weights: Array, starts: list[int]) -> Iterator[tuple[Any, int]]:
     """For each stretch of plain numbers, the partial of its mean and its count of NaN."""
-    is_nan = np.isnan(floats)
-    nans = np.add.reduceat(is_nan & (weights > 0), starts, dtype=int)
-    weights = np.where(is_nan, 0.0, weights)
+    has_weight = weights > 0
+    is_nan = np.isnan(floats) & has_weight
+    nans = np.diff(is_nan.nonzero()[0].searchsorted([*starts, len(floats)]))
     with np.errstate(all="ignore"):
-        terms = np.where(weights > 0, floats * weights, 0.0)  # inf * 0 would be NaN.
+        terms = floats * weights
+        terms[is_nan | ~has_weight] = 0.0  # inf * 0 is NaN too.
         sums = np.add.reduceat(terms, starts)
-        total_weights = np.add.reduceat(weights, starts)
+        total_weights = np.add.reduceat(np.where(is_nan, 0.0, weights), starts)
     return zip(zip(sums.tolist(), total_weights.tolist()), nans.tolist())
 
 

@@ -2,6 +2,7 @@
 
 import _thread
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Protocol
@@ -54,15 +55,17 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         self._owner = owner  # The name of the class whose lock it is, for errors.
         watch_forks(self)
 
-    def __enter__(self) -> bool:  # type: ignore[override]
-        # On Python 3.14, a signal can come between an `__enter__` that is written in C and its
-        # block, which would leave the lock held. Leaving is CPython's own, and has no such gap.
-        try:
-            return self.acquire()
-        except BaseException:
-            if self._is_owned():
-                self.release()
-            raise
+    # From Python 3.14, a signal can come between an `__enter__` that is written in C and its block,
+    # which would leave the lock held. Leaving is CPython's own, and has no such gap.
+    if sys.version_info >= (3, 14):
+
+        def __enter__(self) -> bool:  # type: ignore[override]
+            try:
+                return self.acquire()
+            except BaseException:
+                if self._is_owned():
+                    self.release()
+                raise
 
     def is_held(self) -> bool:
         """Whether this thread holds the lock."""
