@@ -2,10 +2,15 @@
 
 import argparse
 
-from tests.benchmarks import charts, growth, memory, processes, races
+from tests.benchmarks import charts, growth, logs, memory, processes, races
 from tests.benchmarks.harness import figure, print_header, print_row, run_race, times
 
-OTHERS = {"processes": processes.main, "growth": growth.main, "memory": memory.main}
+OTHERS = {
+    "processes": processes.main,
+    "growth": growth.main,
+    "logs": logs.main,
+    "memory": memory.main,
+}
 
 
 def main():

@@ -76,7 +76,7 @@ def loop_race(products, steps, target=""):
 def devices():
     scalars = jax.jit(lambda x: {key: x / 8 + index for index, key in enumerate(KEYS)})
     work = "add 20 ready JAX scalars"
-    yield scalars_race(work, lambda n: jax.block_until_ready(scalars(n)), target="1.4 / 3")
+    yield scalars_race(work, lambda n: jax.block_until_ready(scalars(n)), target="2 / 2.2")
     yield loop_race(200, 8, target="0.9 / 0.99")
     yield loop_race(12, 30)
     if torch.cuda.is_available():

@@ -41,7 +41,7 @@ def nested_race():
         return {k: v for group in add_all(nested, weight=32).values() for k, v in group.items()}
 
     work = "the same in 4 sub-dicts, with a weight"
-    return Race(work, f"{SB3}, flat", ours, lambda: record_all(flat), target="1 / 1.7")
+    return Race(work, f"{SB3}, flat", ours, lambda: record_all(flat), target="1.1 / 1.3")
 
 
 def tensor_race():
@@ -55,7 +55,7 @@ def tensor_race():
         return dict(logger.name_to_value)
 
     work, peer = "the same as 0-d torch tensors", "`record_mean(t.item())`"
-    return Race(work, peer, lambda: add_all(trees), theirs, target="0.8 / 1.7")
+    return Race(work, peer, lambda: add_all(trees), theirs, target="0.75 / 0.9")
 
 
 def builder_race():
@@ -75,7 +75,7 @@ def builder_race():
 
     sides = (functools.partial(build, module.LearnerInfoBuilder) for module in (rlm, learner_info))
     work = "LearnerInfoBuilder: 8 towers, 50 stats and td_error, 30 steps"
-    return Race(work, "RLlib's", *sides, target="10 / 14")
+    return Race(work, "RLlib's", *sides, target="10 / 16")
 
 
 def moments_race(library, peer, target=""):
@@ -124,13 +124,13 @@ def merge_race(work, keys, count, reducer, options, read=(None, None), **race_op
 
 
 def headline():
-    yield beside_sb3("add a flat dict of 20 floats, 10,000 times", dicts(), target="1.7 / 2.8")
+    yield beside_sb3("add a flat dict of 20 floats, 10,000 times", dicts(), target="1.7 / 2")
     yield nested_race()
     yield tensor_race()
     yield builder_race()
-    yield moments_race(np, "numpy's nan functions", target="2.5 / 4")
+    yield moments_race(np, "numpy's nan functions", target="2.5 / 2.9")
     work = "unpickle and merge 256 workers' partials of 100 keys"
-    yield merge_race(work, 100, 4, rlm.Mean(), {"reduce": "mean"}, target="8 / 30")
+    yield merge_race(work, 100, 4, rlm.Mean(), {"reduce": "mean"}, target="8 / 12")
 
 
 def other_peers():
@@ -170,7 +170,7 @@ def other_peers():
     yield moments_race(bottleneck, "bottleneck")
 
 
-def off_the_fast_path():
+def other_inputs():
     flat = dicts()
     yield beside_sb3("20 numpy float32 scalars", dicts(convert=np.float32), tolerance=1e-4)
     with_array = [{**tree, "array": RANDOM.normal(size=32)} for tree in flat]
@@ -181,7 +181,7 @@ def off_the_fast_path():
         lambda: record_all({**tree, "array": tree["array"].mean()} for tree in with_array),
     )
     singles = [{key: value} for tree in flat[:2000] for key, value in tree.items()]
-    yield beside_sb3("one key for each call", singles)
+    yield beside_sb3("one key for each call", singles, target="0.3 / 0.5")
 
     def with_steps():
         metrics = rlm.Metrics()
@@ -196,9 +196,10 @@ def off_the_fast_path():
         SB3,
         lambda: add_all(with_max)["key_0"],
         lambda: record_all(with_max)["key_0"],
+        target="1.4 / 2",
     )
     changing = [dict(zip(map(KEYS.__getitem__, RANDOM.permutation(100)), t.values())) for t in flat]
-    yield beside_sb3("another 20 of 100 keys on each call", changing)
+    yield beside_sb3("another 20 of 100 keys on each call", changing, target="1.3 / 2")
     tens = [flat[start : start + 10] for start in range(0, len(flat), 10)]
 
     def reducing_often():
@@ -214,6 +215,7 @@ def off_the_fast_path():
         SB3,
         reducing_often,
         lambda: list(map(record_all, tens)),
+        target="0.35 / 0.6",
     )
     # RLlib pools every worker's whole window, so a window of all values is the like-for-like one.
     work, window = "merge a Window of 10 keys from 256 workers of 100 values", rlm.Window(25_600)
@@ -231,7 +233,7 @@ GROUPS = {
     "headline": headline,
     "moments": masked_moments,
     "peers": other_peers,
-    "slow-paths": off_the_fast_path,
+    "inputs": other_inputs,
     "devices": devices,
     "training": training,
 }

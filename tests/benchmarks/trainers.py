@@ -70,7 +70,7 @@ def masked_tensors_race():
         return add_all([tree] * 300, weight=mask)
 
     work = "the small ones as CPU tensors, under an int64 mask"
-    return Race(work, "the same in torch", ours, theirs, tolerance=1e-5, target="0.9 / 1.5")
+    return Race(work, "the same in torch", ours, theirs, tolerance=1e-5, target="1.1 / 2")
 
 
 def floats_or_zeros_race():
@@ -101,7 +101,7 @@ def mix_race():
         return means_among(record_all(flat_trees))
 
     work = "a trainer's mix of types, nesting and reducers, in two dicts in turn"
-    return Race(work, f"{SB3}, flat", ours, theirs, tolerance=1e-4, target="0.25 / 0.5")
+    return Race(work, f"{SB3}, flat", ours, theirs, tolerance=1e-4, target="0.65 / 1")
 
 
 def logging_race():
@@ -137,13 +137,13 @@ def logging_race():
         f"{SB3} and `dump`",
         lambda: last_row_of(ours),
         lambda: last_row_of(theirs),
-        target="0.7 / 1.3",
+        target="0.7 / 1",
     )
 
 
 def trainers():
     work = "5 float32 arrays of 8 by 512 under one padding mask of bools"
-    yield masked_race(work, (8, 512), calls=300, target="0.3 / 0.8")
+    yield masked_race(work, (8, 512), calls=300, target="0.4 / 1")
     yield masked_race("the same, of 512 by 4,096", (512, 4096), calls=2, target="0.5 / 1")
     yield masked_tensors_race()
     yield floats_or_zeros_race()
