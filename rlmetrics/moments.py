@@ -11,7 +11,15 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from rlmetrics._base import summary
-from rlmetrics._base.arrays import Array, ArrayLike, Shape, Values, as_array, as_floats
+from rlmetrics._base.arrays import (
+    Array,
+    ArrayLike,
+    Shape,
+    Values,
+    as_array,
+    as_floats,
+    framework_of,
+)
 from rlmetrics._base.checks import (
     as_list,
     check_axis,
@@ -20,14 +28,14 @@ from rlmetrics._base.checks import (
     real_number,
     whole_number,
 )
-from rlmetrics._base.shards import Share, locate, read_own_values
+from rlmetrics._base.shards import Share, check_weight_fits, locate, read_own_values
 from rlmetrics._base.summary import Field, Summary
-from rlmetrics._base.weights import Weight, Weights, check_weight, check_weight_shape, spread
+from rlmetrics._base.weights import Weight, check_weight, spread
 from rlmetrics.comm.collective import exchange, flatten_lists
 from rlmetrics.comm.protocol import Communicator, resolve
 
 _Number = TypeVar("_Number", int, float)
-_Id = int | str | None  # That of a group. Without groups, all values are in the group None.
+_Id = int | str  # That of a group.
 
 # What pickles and states hold of a `Moments`: its summary, how many values it saw, and its shape.
 _Parts = tuple[tuple[Field, ...], int, Shape]
@@ -84,7 +92,7 @@ class Moments:
         array = as_array("values", values)
         if axis is not None and not array.ndim:
             raise ValueError("values must have a first axis for axis=0, got a single number.")
-        if axis is None or array.ndim == 1:
+        if axis is None or array.ndim == 1:  # Rows that are single numbers have no features.
             return cls._from_parts(summary.summarise(array), array.size, ())
         row_shape = array.shape[1:]
         rows = array.reshape(len(array), math.prod(row_shape))
@@ -109,9 +117,7 @@ class Moments:
     @property
     def mean(self) -> float | Array:
         """The mean, or NaN with no values."""
-        if self._shape:
-            return summary.column_means(self._summary).reshape(self._shape)
-        return summary.mean(self._summary)
+        return self._shaped(summary.mean(self._summary))
 
     @property
     def min(self) -> float | Array:
@@ -136,9 +142,7 @@ class Moments:
         (1.0, 2.0)
         """
         ddof = whole_number("ddof", ddof, minimum=0)
-        if self._shape:
-            return summary.column_variances(self._summary, ddof).reshape(self._shape)
-        return summary.variance(self._summary, ddof)
+        return self._shaped(summary.variance(self._summary, ddof))
 
     def std(self, ddof: int = 0) -> float | Array:
         """Return the standard deviation.
@@ -164,7 +168,7 @@ class Moments:
             other: Moments of the same shape, or empty ones.
 
         Returns:
-            New moments. Neither of the two changes.
+            The moments of both. Neither of the two changes.
 
         >>> Moments.of([1, 1, 1]).merge(Moments.of([5])).mean
         2.0
@@ -172,20 +176,19 @@ class Moments:
         if not isinstance(other, Moments):
             raise TypeError(f"other must be Moments, got {describe(other)}. Use Moments.of.")
         if other._adds_nothing_to(self):
-            return self._from_parts(*self._parts())
+            return self
         if self._adds_nothing_to(other):
             return self._from_parts(*other._parts())
         if self._shape != other._shape:
             raise ValueError(
                 f"Moments of shape {other._shape} cannot merge with ones of shape {self._shape}."
             )
-        if self._shape:
-            merged = summary.merge_columns(self._summary, other._summary)
-        else:
-            merged = summary.merge(self._summary, other._summary)
+        merge = summary.merge_columns if self._shape else summary.merge
+        merged = merge(self._summary, other._summary)
         return self._from_parts(merged, self._seen + other._seen, self._shape)
 
     def _adds_nothing_to(self, other: Moments) -> bool:
+        """Empty moments of another shape do not pass, so that `merge` refuses them."""
         return self._seen == 0 and self._shape in ((), other._shape)
 
     def allreduce(self, comm: Communicator | None) -> Moments:
@@ -271,7 +274,7 @@ def nanmean(
     3.0
     """
     ranks = exchange(comm, "nanmean", lambda: _summarise_own(values, weight, comm))
-    return summary.mean(functools.reduce(summary.merge, ranks))
+    return float(summary.mean(functools.reduce(summary.merge, ranks)))
 
 
 def nanmoments(
@@ -349,86 +352,70 @@ def standardize(
     >>> standardize([1, 10, 3, 30], groups=["a", "b", "a", "b"]).tolist()
     [-1.0, -1.0, 1.0, 1.0]
     """
-    batch: _Batch
+    array: Array
+    checked_weight: Weight
+    row_groups: Array  # For each row, the number of its group among those of this rank.
 
     # Whatever can fail on one rank alone is done in here, so that all ranks raise together.
-    def prepare() -> tuple[list[_Id], Summary]:
-        nonlocal batch, eps, ddof
+    def prepare() -> tuple[Summary, list[_Id]]:
+        nonlocal array, checked_weight, row_groups, eps, ddof
         eps = real_number("eps", eps)
         ddof = whole_number("ddof", ddof, minimum=0)
-        batch = _read_batch(values, weight, groups, comm)
-        return batch.groups.ids, _summarise_groups(batch)
+        array, checked_weight, own_weight = _read_whole(values, weight, comm)
+        if groups is None:
+            return summary.summarise(array, own_weight), []
+        ids, row_groups = _numbered(_read_ids(groups, array.shape))
+        return _summarise_groups(array, own_weight, row_groups, len(ids)), ids
 
     call = "standardize" if groups is None else "standardize with groups"
-    ids, summaries = zip(*exchange(comm, call, prepare))
-    everyone = _numbered(flatten_lists(ids))
-    parts = Summary._make(map(np.concatenate, zip(*summaries)))
-    pooled = summary.of_groups(parts, everyone.numbers, len(everyone.ids))
-    # The groups of this rank come after those of the ranks before it.
-    own_start = sum(map(len, ids[: resolve(comm).rank]))
-    columns = everyone.numbers[own_start + batch.groups.numbers]
+    summaries, ids_by_rank = zip(*exchange(comm, call, prepare))
+    std: Field
+    if groups is None:
+        pooled = functools.reduce(summary.merge, summaries)
+        mean = summary.mean(pooled)
+        std = _deviation(pooled, ddof, "all values")
+    else:
+        ids, columns = _numbered(flatten_lists(ids_by_rank))
+        pooled = summary.of_groups(Summary._make(np.hstack(summaries)), columns, len(ids))
+        # In `columns`, this rank's groups come after those of the ranks before it.
+        own_start = sum(map(len, ids_by_rank[: resolve(comm).rank]))
+        row_columns = columns[own_start + row_groups]
+        mean = summary.mean(pooled)[row_columns]
+        std = _group_deviations(pooled, ddof, ids)[row_columns]
     with np.errstate(all="ignore"):
-        scale = np.maximum(_deviations_to_divide_by(pooled, ddof, everyone.ids), eps)[columns]
-        shift = summary.column_means(pooled)[columns] if center else 0.0
-        scaled = np.asarray((batch.values - shift) / scale)
-    if batch.weight is not None:
-        scaled[spread(batch.weight, scaled) == 0] = 0.0
+        # Transposed, the rows lie along the last axis, where an entry for each row broadcasts.
+        centred = array.T - mean if center else array.T
+        scaled = np.asarray(centred / np.maximum(std, eps)).T
+    if checked_weight is not None:
+        scaled[spread(checked_weight, scaled) == 0] = 0.0
     return scaled
 
 
-class _Groups(NamedTuple):
-    """Distinct ids, in order of first appearance, and for each row the number of its id."""
-
-    ids: list[_Id]
-    numbers: Array
-
-
-_ONE_GROUP = _Groups([None], np.array(0))
-
-
-def _numbered(ids: list[_Id], shape: Shape = (-1,)) -> _Groups:
-    """A dict does it, since numpy would merge 1 with "1"."""
-    number_of = dict(zip(dict.fromkeys(ids), itertools.count()))
-    return _Groups(list(number_of), np.fromiter(map(number_of.get, ids), int).reshape(shape))
-
-
-class _Batch(NamedTuple):
-    """The arguments of `standardize`, read whole."""
-
-    values: Array
-    weight: Weight
-    own_weight: Weight  # It is also 0 for those parts of a global array that other ranks count.
-    groups: _Groups  # Its numbers broadcast to the values.
-
-
-def _read_batch(
-    values: Values, weight: Values | None, groups: object, comm: Communicator | None
-) -> _Batch:
+def _read_whole(
+    values: Values, weight: Values | None, comm: Communicator | None
+) -> tuple[Array, Weight, Weight]:
+    """All the values, their weight, and that weight with 0 for the shards of other ranks."""
     located = locate("values", values, resolve(comm))
-    # Pieces are only this rank's share, so then all of `values` is read anew.
+    # A share lacks those shards, so then all of `values` is read anew.
     array = as_floats(as_array("values", values if isinstance(located, Share) else located))
-    checked_weight = None if weight is None else check_weight(weight)
-    if isinstance(checked_weight, Weights):
-        check_weight_shape("values", array.shape, checked_weight.shape)
-    own_weight = checked_weight
-    if isinstance(located, Share):
-        is_own = np.zeros(array.shape, bool)
-        for piece in located.pieces:
-            is_own[tuple(slice(span.start, span.stop) for span in piece.region)] = True
-        own_weight = check_weight(is_own * _weights_of(array, checked_weight))
-    return _Batch(array, checked_weight, own_weight, _read_groups(groups, array.shape))
+    checked = None if weight is None else check_weight(weight)
+    check_weight_fits("values", array, checked)
+    if not isinstance(located, Share):
+        return array, checked, checked
+    is_own = np.zeros(array.shape, bool)
+    for piece in located.pieces:
+        is_own[tuple(slice(span.start, span.stop) for span in piece.region)] = True
+    return array, checked, check_weight(is_own * _weights_of(array, checked))
 
 
 def _weights_of(array: Array, weight: Weight) -> Array:
-    return np.broadcast_to(1.0, array.shape) if weight is None else spread(weight, array)
+    return np.ones(array.shape, bool) if weight is None else spread(weight, array)
 
 
-def _read_groups(groups: Any, shape: Shape) -> _Groups:
-    if groups is None:
-        return _ONE_GROUP
-    if hasattr(groups, "__dlpack__") and not isinstance(groups, np.ndarray):  # Such as a tensor.
+def _read_ids(groups: Any, shape: Shape) -> list[_Id]:
+    if framework_of(type(groups)):
         groups = as_array("groups", groups)
-    ids = as_list("groups", groups.tolist() if isinstance(groups, np.ndarray) else groups)
+    ids = as_list("groups", groups.tolist() if hasattr(groups, "tolist") else groups)
     for cls in set(map(type, ids)):
         if cls is bool or not issubclass(cls, int | str | np.integer):
             raise TypeError(
@@ -439,47 +426,57 @@ def _read_groups(groups: Any, shape: Shape) -> _Groups:
         raise ValueError(
             f"groups must have an id for each row of values, got {len(ids)} for the shape {shape}."
         )
-    return _numbered(ids, shape[:1] + (1,) * len(shape[1:]))
+    return ids
 
 
-def _summarise_groups(batch: _Batch) -> Summary:
-    """The summary of this rank's values, with a column for each of its groups."""
-    if batch.groups is _ONE_GROUP:  # The scan is quicker, and needs little memory.
-        return Summary._make(np.vstack(summary.summarise(batch.values, batch.own_weight)))
-    weights = _weights_of(batch.values, batch.own_weight)
-    counts = (weights > 0) & ~np.isnan(batch.values)
-    values = batch.values[counts]
-    parts = Summary(
-        size=1,
-        weight=as_floats(weights[counts]),
+def _numbered(ids: list[_Id]) -> tuple[list[_Id], Array]:
+    """The distinct ids, and the place of each id among them. `np.unique` would merge 1 with "1"."""
+    place_of = dict(zip(dict.fromkeys(ids), itertools.count()))
+    return list(place_of), np.fromiter(map(place_of.get, ids), int)
+
+
+def _summarise_groups(array: Array, weight: Weight, row_groups: Array, count: int) -> Summary:
+    weights = _weights_of(array, weight)
+    counted = np.nonzero((weights > 0) & ~np.isnan(array))
+    values = array[counted]
+    each_value = Summary(
+        size=np.ones(len(values)),
+        weight=as_floats(weights[counted]),
         centre=values,
         offset=0.0,
         squares=0.0,
         low=values,
         high=values,
     )
-    numbers = np.broadcast_to(batch.groups.numbers, counts.shape)[counts]
-    return summary.of_groups(parts, numbers, len(batch.groups.ids))
+    return summary.of_groups(each_value, row_groups[counted[0]], count)
 
 
-def _deviations_to_divide_by(pooled: Summary, ddof: int, ids: list[_Id]) -> Array:
-    """That of each column, whose groups are `ids`."""
-    has_deviation = summary.outweighs(pooled, ddof)
-    is_too_light = ~has_deviation & (pooled.low < pooled.high)
-    if is_too_light.any():
-        column = is_too_light.argmax()
-        which = "all values" if ids == [None] else f"the group {ids[column]!r}"
+def _deviation(pooled: Summary, ddof: int, which: str) -> float:
+    """What `standardize` divides by. Errors call the values `which`."""
+    if not summary.outweighs(pooled, ddof):
+        if pooled.low < pooled.high:
+            raise ValueError(
+                f"standardize has no deviation to divide by: the weights of {which} add up to "
+                f"{pooled.weight:g}, which is not above ddof={ddof}. A weight is how often its "
+                "value counts, so pass ddof=0, or scale the weights up."
+            )
+        return 0.0
+    variance = summary.variance(pooled, ddof)
+    if summary.is_finite(pooled) and not math.isfinite(variance):
         raise ValueError(
-            f"standardize has no deviation to divide by: the weights of {which} add up to "
-            f"{pooled.weight[column]:g}, which is not above ddof={ddof}. A weight is how often its "
-            "value counts, so pass ddof=0, or scale the weights up."
+            f"standardize has no deviation to divide by: the variance of {which} overflows "
+            "float64. Scale the values or the weights down."
         )
-    if (summary.finite_columns(pooled) & ~np.isfinite(pooled.squares + pooled.weight)).any():
-        raise ValueError(
-            "standardize has no deviation to divide by: the variance overflows float64. Scale the "
-            "values or the weights down."
-        )
-    return np.where(has_deviation, np.sqrt(summary.column_variances(pooled, ddof)), 0.0)
+    return math.sqrt(variance)
+
+
+def _group_deviations(pooled: Summary, ddof: int, ids: list[_Id]) -> Array:
+    """The `_deviation` of each column. Only those with no finite variance are looked at singly."""
+    deviations: Array = np.sqrt(summary.variance(pooled, ddof))
+    for column in np.flatnonzero(~np.isfinite(deviations)):
+        group = Summary._make([field.item(column) for field in pooled])
+        deviations[column] = _deviation(group, ddof, f"the group {ids[column]!r}")
+    return deviations
 
 
 def _summarise_own(values: Values, weight: Values | None, comm: Communicator | None) -> Summary:

@@ -307,6 +307,18 @@ def test_a_group_of_equal_values_or_of_one_gives_exactly_zero(value):
     assert run_ranks(rank, 2) == [[0] * 5, [0] * 7 + [9, 0]]
 
 
+def test_a_group_that_is_masked_on_one_rank_or_on_all_spoils_nothing():
+    values = [[INF, 5, 1], [1, 3, NAN, 3]]
+    ids = [["a", "b", "c"], ["a", "a", "b", "c"]]
+    masks = [[0, 0, 1], [1, 1, 1, 1]]
+
+    def rank(comm):
+        own = comm.rank
+        return rlm.standardize(values[own], comm, weight=masks[own], groups=ids[own])
+
+    assert_same(run_ranks(rank, 2), [np.array([0.0, 0, -1]), np.array([-1, 1, NAN, 1])])
+
+
 def test_large_groups_far_from_zero_keep_their_digits():
     values = 1e9 + np.random.default_rng(0).normal(size=(2, 100_000))
     wanted = np.stack([rlm.standardize(row) for row in values])

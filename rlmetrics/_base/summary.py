@@ -1,19 +1,22 @@
-"""The arithmetic of mergeable moments, for one set of values or for each column of a table.
+"""The arithmetic of mergeable moments.
 
-`summarise` and `summarise_columns` go block by block, so that the scratch memory stays small.
+A summary *of values* holds Python numbers. One *of columns* holds arrays, with an entry for each
+feature or group. A function takes either kind unless it says otherwise. Large inputs are read block
+by block, so that the scratch memory stays small.
 """
 
+import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmetrics._base.arrays import BLOCK, Array, as_float, as_floats, as_python
+from rlmetrics._base.arrays import BLOCK, Array, as_float, as_floats
 from rlmetrics._base.weights import Block, Weight, weighted_blocks, without_nans
 
-# A Python number, or in a summary of columns a flat array with one entry for each column.
-Field = Any
+Field = Any  # A Python number, or in a summary of columns a flat array.
 
 # Weights that were scaled in float32 to add up to 1, as by a softmax, may miss it by this much.
 _ROUNDING_OF_WEIGHTS = 1e-6
@@ -48,117 +51,79 @@ def summarise(array: Array, weight: Weight = None) -> Summary:
     return total
 
 
-def summarise_columns(rows: Array) -> Summary:
-    """Summarise each column of a 2-d array, skipping NaN."""
-    height, width = rows.shape
-    stride = max(_FEWEST_ROWS, BLOCK // max(width, 1))
-    total = of_columns(rows[:stride])
-    for start in range(stride, height, stride):
-        total = merge_columns(total, of_columns(rows[start : start + stride]))
-    return total
-
-
 def _summarise_block(block: Block, so_far: Summary) -> Summary:
-    if so_far.size and block.weights is None and block.values.dtype.kind == "f":
-        centred = _summarise_about(so_far.centre, block.values)
-        if centred is not None:
-            return centred
+    """Try the mean so far as the centre, which saves a pass and a copy without NaN."""
+    if so_far.size and block.weights is None:
+        tried = of_values(block.values, centre=so_far.centre)
+        # Over about a third of a deviation from the block's mean, a centre costs digits.
+        if 7 * tried.weight * tried.offset * tried.offset <= tried.squares < math.inf:
+            return tried
     present = without_nans(block)
     return of_values(present.values, present.weights)
 
 
-def _summarise_about(centre: float, values: Array) -> Summary | None:
-    """Summarise about the mean so far. None if there are no values, or they lie too far from it.
-
-    That saves `of_values`' pass for the block's own mean, and its copy without NaN.
-    """
-    with np.errstate(all="ignore"):
-        if values.dtype == np.float16:  # numpy compares these many times more slowly.
-            values = values.astype(np.float64)
-        (nan_indices,) = np.isnan(values).nonzero()
-        count = len(values) - len(nan_indices)
-        if not count:
-            return None
-        deviations = _deviations(values, centre)
-        deviations[nan_indices] = 0.0
-        offset = float(np.add.reduce(deviations)) / count
-        squares = float(np.add.reduce(np.square(deviations, out=deviations)))
-        low = float(np.fmin.reduce(values))
-        high = float(np.fmax.reduce(values))
-    correction = count * offset * offset
-    # Taking a large part of the squares away again would cancel their digits.
-    keeps_digits = 8 * correction <= squares
-    if not (keeps_digits and squares < math.inf):
-        return None
-    return Summary(count, float(count), centre, offset, squares - correction, low, high)
-
-
-def _deviations(values: Array, centre: float) -> Array:
-    """`values - centre`, in a new float64 array."""
-    if values.dtype == np.float64:
-        return values - centre
-    deviations = values.astype(np.float64)  # Two steps are quicker than one that does both.
-    deviations -= centre
-    return deviations
-
-
-def of_values(values: Array, weights: Array | None = None) -> Summary:
-    """Summarise a flat, widened array that has no NaN. Weights are positive."""
+def of_values(values: Array, weights: Array | None = None, centre: float | None = None) -> Summary:
+    """Summarise a flat array in Python numbers. The arguments are those of `_of_rows`."""
     if not len(values):
         return EMPTY
-    low = as_python(values.min())
-    high = as_python(values.max())
-    values = as_floats(values)
+    fields = _of_rows(as_floats(values), weights, centre)
+    summary = Summary._make([field.item() for field in fields])
+    if values.dtype.kind == "f":
+        return summary
+    # Integers keep their exact extrema.
+    return summary._replace(low=int(values.min()), high=int(values.max()))
+
+
+def summarise_columns(rows: Array) -> Summary:
+    """Summarise each column of a 2-d array, skipping NaN."""
+    height, width = rows.shape
+    stride = max(_FEWEST_ROWS, BLOCK // max(width, 1))
+    blocks = [rows[start : start + stride] for start in range(0, max(height, 1), stride)]
+    return functools.reduce(merge_columns, map(_of_columns, blocks))
+
+
+def _of_columns(rows: Array) -> Summary:
+    height, width = rows.shape
+    if height > width:  # numpy is only fast along the contiguous axis, so make that the longer one.
+        rows = np.asfortranarray(rows)
+    return _of_rows(as_floats(rows))
+
+
+def _of_rows(rows: Array, weights: Array | None = None, centre: Field = None) -> Summary:
+    """Summarise float64 along the first axis, skipping NaN.
+
+    Args:
+        rows: A flat array, or a table with a column for each feature.
+        weights: Positive weights for a flat array that has no NaN.
+        centre: What the deviations are taken from. By default it is the mean.
+    """
+    low = np.fmin.reduce(rows, initial=math.nan)
+    high = np.fmax.reduce(rows, initial=math.nan)
+    is_nan = np.isnan(rows)
+    size = np.full(rows.shape[1:], len(rows))
+    if nans := np.count_nonzero(is_nan):
+        size -= nans if rows.ndim == 1 else is_nan.sum(axis=0)  # The first is far quicker.
     with np.errstate(all="ignore"):
-        weight = float(len(values) if weights is None else weights.sum())
-        rough_mean = float(_weighted(values, weights).sum()) / weight
-        if not math.isfinite(rough_mean):  # The sum may have overflowed, as its shares cannot.
-            rough_mean = float(_weighted(values / weight, weights).sum())
+        weight = size.astype(float) if weights is None else weights.sum()
+        if centre is None:
+            centre = _weighted(rows, weights).sum(axis=0) / weight
+            if not np.isfinite(centre).all():  # There is a NaN, or the sum may have overflowed.
+                centre = np.nansum(_weighted(rows / weight, weights), axis=0)
         # Held within the extrema, equal values get their exact mean and a deviation of exactly 0.
-        centre = min(max(rough_mean, as_float(low)), as_float(high))
-        deviations = values - centre
+        centre = np.fmin(np.fmax(centre, low), high)
+        deviations = rows - centre
+        deviations[is_nan] = 0.0
         weighted_deviations = _weighted(deviations, weights)
-        offset = float(weighted_deviations.sum()) / weight
-        squares = float(np.multiply(weighted_deviations, deviations, out=deviations).sum())
-    if squares < math.inf:  # They were taken about the centre, and not about the mean.
-        squares = max(squares - weight * offset * offset, 0.0)
-    else:  # The offset may have overflowed too, and is nothing beside such a spread.
-        offset = 0.0
-    return Summary(len(values), weight, centre, offset, squares, low, high)
+        offset = weighted_deviations.sum(axis=0) / weight
+        squares = np.multiply(weighted_deviations, deviations, out=deviations).sum(axis=0)
+        # Beside a spread that overflows, the offset is nothing, and it may have overflowed too.
+        offset = np.where((size > 0) & (squares < math.inf), offset, 0.0)
+        squares = np.maximum(squares - weight * offset * offset, 0.0)  # Now about the mean.
+    return Summary(size, weight, centre, offset, squares, low, high)
 
 
 def _weighted(values: Array, weights: Array | None) -> Array:
     return values if weights is None else values * weights
-
-
-def of_columns(rows: Array) -> Summary:
-    """Summarise each column of a 2-d array, skipping NaN."""
-    height, width = rows.shape
-    if not height:
-        return Summary._make(np.full(width, field) for field in EMPTY)
-    if height > width:  # numpy is only fast along the contiguous axis, so make that the longer one.
-        rows = np.asfortranarray(rows)
-    rows = as_floats(rows)
-    with np.errstate(all="ignore"):
-        low = np.fmin.reduce(rows)
-        high = np.fmax.reduce(rows)
-        rough_mean = np.add.reduce(rows) / height
-        count = np.full(width, height)
-        is_nan = None
-        if not np.isfinite(rough_mean).all():  # There is a NaN, or the sum may have overflowed.
-            is_nan = np.isnan(rows)
-            count -= is_nan.sum(axis=0)
-            shares = rows / count
-            shares[is_nan] = 0.0
-            rough_mean = np.add.reduce(shares)
-        centre = np.fmin(np.fmax(rough_mean, low), high)
-        deviations = rows - centre
-        if is_nan is not None:
-            deviations[is_nan] = 0.0
-        squares = np.einsum("ij,ij->j", deviations, deviations)
-        offset = np.where(squares < math.inf, np.add.reduce(deviations) / np.maximum(count, 1), 0.0)
-        squares = np.maximum(squares - count * offset * offset, 0.0)
-    return Summary(count, count.astype(np.float64), centre, offset, squares, low, high)
 
 
 def of_groups(parts: Summary, groups: Array, count: int) -> Summary:
@@ -166,10 +131,7 @@ def of_groups(parts: Summary, groups: Array, count: int) -> Summary:
 
     A part is one value, or one rank's summary of a group.
     """
-
-    def total(terms: Field) -> Array:
-        return np.bincount(groups, np.broadcast_to(terms, groups.shape), count)
-
+    total = functools.partial(np.bincount, groups, minlength=count)
     low = np.full(count, math.nan)
     high = low.copy()
     with np.errstate(all="ignore"):
@@ -196,7 +158,7 @@ def merge(left: Summary, right: Summary) -> Summary:
     fraction = light.weight / weight
     centre, offset, squares = pool(heavy, light, fraction)
     if not math.isfinite(centre):
-        centre = _mean_of_far_means(heavy, light, fraction)
+        centre = _between(heavy, light, fraction)
         offset = 0.0
     low = extreme(min, left.low, right.low)
     high = extreme(max, left.high, right.high)
@@ -204,28 +166,29 @@ def merge(left: Summary, right: Summary) -> Summary:
 
 
 def merge_columns(left: Summary, right: Summary) -> Summary:
-    """Merge two summaries of equally many columns."""
+    """Merge two summaries of equally many columns, seven times as fast as `of_groups` would."""
     heavy = left
     light = right
     is_right_heavier = right.size > left.size
     if is_right_heavier.any():
-        heavy = _where(is_right_heavier, right, left)
-        light = _where(is_right_heavier, left, right)
+        heavy = Summary._make(np.where(is_right_heavier, right, left))
+        light = Summary._make(np.where(is_right_heavier, left, right))
     weight = left.weight + right.weight
     with np.errstate(all="ignore"):
         fraction = light.weight / np.maximum(weight, 1.0)
         centre, offset, squares = pool(heavy, light, fraction)
-        is_near = np.isfinite(centre)
-        if not is_near.all():
-            centre = np.where(is_near, centre, _mean_of_far_means(heavy, light, fraction))
-            offset = np.where(is_near, offset, 0.0)
+        is_far = ~np.isfinite(centre)
+        if is_far.any():
+            centre[is_far] = _between(heavy, light, fraction)[is_far]
+            offset[is_far] = 0.0
     low = np.fmin(left.low, right.low)
     high = np.fmax(left.high, right.high)
     return Summary(left.size + right.size, weight, centre, offset, squares, low, high)
 
 
-def _where(condition: Array, chosen: Summary, otherwise: Summary) -> Summary:
-    return Summary._make(np.where(condition, *fields) for fields in zip(chosen, otherwise))
+def _between(heavy: Summary, light: Summary, fraction: Field) -> Field:
+    """The centre of both, where the gap that `pool` takes between their means overflows."""
+    return (heavy.centre + heavy.offset) * (1 - fraction) + (light.centre + light.offset) * fraction
 
 
 def pool(heavy: Summary, light: Summary, fraction: Field) -> tuple[Field, Field, Field]:
@@ -242,32 +205,25 @@ def pool(heavy: Summary, light: Summary, fraction: Field) -> tuple[Field, Field,
     return centre, rounded_away, squares
 
 
-def _mean_of_far_means(heavy: Summary, light: Summary, fraction: Field) -> Field:
-    """The centre of both, where the gap that `pool` takes between their means overflows."""
-    return (heavy.centre + heavy.offset) * (1 - fraction) + (light.centre + light.offset) * fraction
-
-
 def extreme(pick: Callable[[float, float], float], left: float, right: float) -> float:
     """`pick(left, right)`: an int if both are, else a float, whichever of the two wins."""
     winner = pick(left, right)
     return winner if type(left) is type(right) else as_float(winner)
 
 
-def mean(summary: Summary) -> float:
-    """The mean of a summary of values, or NaN if it is empty or its weights overflow."""
-    if summary.weight == math.inf:
-        return math.nan
-    if _is_finite(summary):
-        return float(summary.centre + summary.offset)
-    # One infinity wins, and two of opposite signs give NaN, as they would in a sum.
-    return as_float(summary.low) + as_float(summary.high)
+def mean(summary: Summary) -> Field:
+    """The mean, or NaN where there are no values or their weights overflow."""
+    with np.errstate(all="ignore"):
+        # One infinity wins, and two of opposite signs give NaN, as they would in a sum.
+        infinity = _as_float(summary.low) + _as_float(summary.high)
+        means = _where(is_finite(summary), summary.centre + summary.offset, infinity)
+    return _where(summary.weight < math.inf, means, math.nan)
 
 
-def variance(summary: Summary, ddof: int) -> float:
-    """The variance of a summary of values, with its weights as frequencies, or else NaN."""
-    if _is_finite(summary) and outweighs(summary, ddof) and summary.weight < math.inf:
-        return float(summary.squares / (summary.weight - ddof))
-    return math.nan
+def variance(summary: Summary, ddof: int) -> Field:
+    """The variance, with the weights as frequencies, or NaN where there is none."""
+    is_defined = is_finite(summary) & outweighs(summary, ddof) & (summary.weight < math.inf)
+    return summary.squares / _where(is_defined, summary.weight - ddof, math.nan)
 
 
 def outweighs(summary: Summary, ddof: int) -> Field:
@@ -275,26 +231,17 @@ def outweighs(summary: Summary, ddof: int) -> Field:
     return summary.weight > ddof * (1 + _ROUNDING_OF_WEIGHTS)
 
 
-def _is_finite(summary: Summary) -> bool:
-    return math.isfinite(as_float(summary.low)) and math.isfinite(as_float(summary.high))
+def is_finite(summary: Summary) -> Field:
+    """Whether there are values, and none that is infinite as a float."""
+    return (summary.low >= -sys.float_info.max) & (summary.high <= sys.float_info.max)
 
 
-def column_means(columns: Summary) -> Array:
-    """The `mean` of each column, in a new array."""
-    with np.errstate(all="ignore"):
-        means: Array = columns.centre + columns.offset
-        infinities = columns.low + columns.high
-    return np.where(finite_columns(columns), means, infinities)
+def _as_float(field: Field) -> Field:
+    return as_float(field) if isinstance(field, int) else field
 
 
-def column_variances(columns: Summary, ddof: int) -> Array:
-    """The `variance` of each column, in a new array."""
-    is_defined = finite_columns(columns) & (columns.weight > ddof)
-    with np.errstate(all="ignore"):
-        return np.where(is_defined, columns.squares / (columns.weight - ddof), np.nan)
-
-
-def finite_columns(columns: Summary) -> Array:
-    """Which columns have values, and no infinite one."""
-    is_finite: Array = np.isfinite(columns.low) & np.isfinite(columns.high)
-    return is_finite
+def _where(condition: Field, chosen: Field, otherwise: Field) -> Field:
+    """`np.where`, except that Python numbers stay so."""
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, chosen, otherwise)
+    return chosen if condition else otherwise
