@@ -1,24 +1,26 @@
 """Collect a learner's results step by step, as RLlib's class of the same name does.
 
-Results are walked with dm-tree's idea of structure, but with the union of their keys. So unlike in
-the rest of the package, a list or a tuple is a branch here, as it is for RLlib.
+Unlike in the rest of the package, a list or a tuple is a branch here, as it is for RLlib. One walk,
+`_combine`, copies a step, checks it against the earlier ones, and reduces towers and steps. It is
+not dm-tree's, because keys may differ between results.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
-import numpy as np
 import tree
 
-from rlmetrics._base.arrays import NUMBER_TYPES, Array, as_rows, snapshot
+from rlmetrics._base.arrays import NUMBER_TYPES, snapshot
 from rlmetrics._base.checks import describe, in_context, whole_number
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
-from rlmetrics.towers.leaf import TD_ERROR_PATH, join_td_errors, reduce_leaf, reduce_numbers
+from rlmetrics.towers.leaf import TD_ERROR_PATH, reduce_leaf, reduce_numbers
 from rlmetrics.trees import AnyPath, check_depth, children, name_of
 
 LEARNER_INFO = "learner"
@@ -33,9 +35,7 @@ _SEQUENCE = "a list or tuple"
 _STRING = "a string"
 _NUMBER = "a number or an array"
 
-_LEAF_KINDS = (_STRING, _NUMBER)
-_KIND_OF_TYPE = {dict: _DICT, np.ndarray: _NUMBER, **dict.fromkeys(NUMBER_TYPES, _NUMBER)}
-
+_Reduce = Callable[[AnyPath, Sequence[Any]], Any]  # From the leaves under a path to one leaf.
 _Step = dict[Any, Any] | None  # The result of one batch, copied and reduced over its towers.
 
 
@@ -82,8 +82,8 @@ class LearnerInfoBuilder:
         self._comm = resolve(comm)
         self._keep_shapes = keep_shapes
         self._steps: dict[Hashable, list[_Step]] = {}
-        # For each policy, one step with all its keys so far. A step that clashes with it is
-        # refused as it is added, and so cannot make `finalize` fail.
+        # For each policy, one step with all its keys so far, of which only the structure matters.
+        # A step that clashes with it is refused as it is added, and so cannot make `finalize` fail.
         self._examples: dict[Hashable, _Step] = {}
 
     def add_learn_on_batch_results(
@@ -151,14 +151,12 @@ class LearnerInfoBuilder:
         for rank, (steps, examples) in enumerate(ranks):
             for policy, example in examples.items():
                 try:
-                    all_examples[policy] = _union_example(all_examples.get(policy), example)
+                    all_examples[policy] = _combine([all_examples.get(policy), example])
                 except ValueError as error:
                     raise in_context(f"Policy {policy!r} on rank {rank}", error) from None
                 all_steps.setdefault(policy, []).extend(steps[policy])
-        info = {
-            policy: _reduce_trees(steps, keep_shapes=self._keep_shapes)
-            for policy, steps in all_steps.items()
-        }
+        reduce = functools.partial(reduce_leaf, keep_shapes=self._keep_shapes)
+        info = {policy: _combine(steps, reduce) for policy, steps in all_steps.items()}
         self.is_finalized = True
         return info
 
@@ -170,7 +168,7 @@ class LearnerInfoBuilder:
         for policy, results in by_policy.items():
             try:
                 steps[policy] = _read_step(results, self.num_devices)
-                examples[policy] = _union_example(self._examples.get(policy), steps[policy])
+                examples[policy] = _combine([self._examples.get(policy), steps[policy]])
             except (TypeError, ValueError) as error:
                 raise in_context(f"Policy {policy!r}", error) from error
         self._examples.update(examples)
@@ -179,32 +177,25 @@ class LearnerInfoBuilder:
 
 
 def _read_step(results: object, num_devices: int) -> _Step:
+    """A copy of one step, with its towers reduced to one result."""
     if results is None:
         return None
-    towers = {}
-    others = {}
-    for key, value in _as_dict("results", results).items():
-        if isinstance(key, str) and _TOWER_KEY.fullmatch(key):
-            towers[key] = value
-        else:
-            others[key] = _copy_tree(value, (key,))
-    if not towers:
+    items = _as_dict("results", results)
+    found = [key for key in items if isinstance(key, str) and _TOWER_KEY.fullmatch(key)]
+    others: dict[Any, Any] = _combine([{key: items[key] for key in items if key not in found}])
+    if not found:
         return others
+    names = [f"tower_{index}" for index in range(num_devices)]
+    if set(found) != set(names):
+        raise ValueError(f"num_devices is {num_devices}, but results has {found}.")
+    towers = [_as_dict(name, items[name]) for name in names if items[name] is not None]
+    step = _combine(towers, reduce_leaf) or {}
 
-    step = _reduce_over_towers(towers, num_devices)
     tower_stats = step.get(LEARNER_STATS_KEY)
     other_stats = others.get(LEARNER_STATS_KEY)
     if isinstance(tower_stats, dict) and isinstance(other_stats, dict):
         others[LEARNER_STATS_KEY] = _updated(tower_stats, other_stats)
     return _updated(step, others)
-
-
-def _reduce_over_towers(towers: dict[str, object], num_devices: int) -> dict[Any, Any]:
-    names = [f"tower_{index}" for index in range(num_devices)]
-    if set(towers) != set(names):
-        raise ValueError(f"num_devices is {num_devices}, but results has {sorted(towers)}.")
-    results = [_as_dict(name, towers[name]) for name in names if towers[name] is not None]
-    return _reduce_trees(results, keep_shapes=False) or {}
 
 
 def _as_dict(name: str, value: object) -> dict[Any, Any]:
@@ -215,116 +206,82 @@ def _as_dict(name: str, value: object) -> dict[Any, Any]:
 
 def _updated(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
     """A copy of `old` with the items of `new`, except that a None replaces nothing."""
-    updated = dict(old)
-    for key, value in new.items():
-        if value is not None or key not in old:
-            updated[key] = value
-    return updated
+    return old | {key: old.get(key) if value is None else value for key, value in new.items()}
 
 
-def _reduce_trees(nodes: Sequence[Any], path: AnyPath = (), *, keep_shapes: bool) -> Any:
-    """Reduce the results of several towers or steps to one, which shares nothing with them."""
-    nodes = [node for node in nodes if node is not None]
-    if not nodes or _common_kind(nodes, path) in _LEAF_KINDS:
-        return reduce_leaf(path, nodes, keep_shapes=keep_shapes)
-
-    branches = [_items_of(node) for node in nodes]
-    items = {}
-    for key, below in _by_key(branches):
-        number = reduce_numbers(key, below)
-        if number is None:
-            items[key] = _reduce_trees(below, (*path, key), keep_shapes=keep_shapes)
-        else:
-            items[key] = number
-    return _rebuild(nodes, items, path)
+def _example(path: AnyPath, leaves: Sequence[Any]) -> Any:
+    """A copy of a lone leaf. Of several, one that can be reduced with whatever all of them can."""
+    first, *others = leaves
+    if not others:
+        return snapshot(repr(name_of(path)), first)
+    if path == TD_ERROR_PATH and not isinstance(first, str):
+        return reduce_leaf(path, leaves)[:1]  # This raises if their rows differ in shape.
+    return first
 
 
-def _by_key(branches: list[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any]]]:
-    """Each key of any branch, with what each branch has there, or None."""
-    keys = list(branches[0])
-    if all(list(branch) == keys for branch in branches):  # As is usual, and much quicker.
-        return zip(keys, zip(*[branch.values() for branch in branches]))
-    union = dict.fromkeys([key for branch in branches for key in branch])
-    return [(key, [branch.get(key) for branch in branches]) for key in union]
+def _combine(nodes: Sequence[Any], reduce: _Reduce = _example, path: AnyPath = ()) -> Any:
+    """One new tree with the keys of all `nodes`, and at each leaf `reduce` of what they have there.
 
-
-def _copy_tree(node: Any, path: AnyPath = ()) -> Any:
-    """Copy a result, with its leaves as Python numbers, strings and numpy arrays."""
-    if node is None or type(node) is float:
-        return node
-    if _common_kind([node], path) in _LEAF_KINDS:
-        return snapshot(repr(name_of(path)), node)
-    items = {key: _copy_tree(child, (*path, key)) for key, child in _items_of(node).items()}
-    return _rebuild([node], items, path)
-
-
-def _union_example(earlier: Any, later: Any, path: AnyPath = ()) -> Any:
-    """Return one result with the keys of two copied ones, or raise if they cannot be reduced.
-
-    Only its structure matters: what can be reduced with it can be reduced with both.
+    It skips None, and raises `ValueError` where the structures clash. By default it copies a lone
+    tree, and of several gives an example: a tree that fits whatever fits all of them.
     """
-    if earlier is None:
-        return later
-    if later is None:
-        return earlier
-    kind = _common_kind([earlier, later], path)
-    if kind == _NUMBER and path == TD_ERROR_PATH:
-        return _first_row(join_td_errors([_first_row(earlier), _first_row(later)]))
-    if kind in _LEAF_KINDS:
-        return earlier
+    nodes = [node for node in nodes if node is not None]
+    if not nodes:
+        return None
+    kind = _common_kind(nodes, path)
+    if kind in (_STRING, _NUMBER):
+        return reduce(path, nodes)
 
-    union = dict(_items_of(earlier))
-    later_items = _items_of(later)
-    if list(union) == list(later_items) and _all_floats(union) and _all_floats(later_items):
-        return earlier  # The usual stats, which need no look at each key.
-    for key, child in later_items.items():
-        union[key] = _union_example(union.get(key), child, (*path, key))
-    return _rebuild([earlier, later], union, path)
-
-
-def _first_row(td_error: Array | float) -> Array:
-    return as_rows(np.asarray(td_error))[:1]
-
-
-def _all_floats(items: dict[Any, Any]) -> bool:
-    return set(map(type, items.values())) == {float}
-
-
-def _items_of(branch: Any) -> dict[Any, Any]:
-    """Return the children of a branch by key, by field name or by position."""
-    if type(branch) is dict:
-        return branch
-    if _is_dict(branch):
-        return dict(children(branch) or ())
-    if isinstance(branch, Sequence):
-        keys = getattr(branch, "_fields", range(len(branch)))
-        return dict(zip(keys, branch))
-    return {field.name: getattr(branch, field.name) for field in type(branch).__attrs_attrs__}
-
-
-def _rebuild(nodes: Sequence[Any], items: dict[Any, Any], path: AnyPath) -> Any:
-    """Put `items` into a dict, or into the type of the first of `nodes` that has all their keys."""
-    if _is_dict(nodes[0]):
+    check_depth(path)
+    branches = [_items_of(node) for node in nodes]
+    items = _combine_items(branches, reduce, path)
+    if kind == _DICT:
         return items
-    for node in nodes:
-        if list(_items_of(node)) == list(items):
-            return _sequence_like(node, items)
+    for node, branch in zip(nodes, branches):
+        if list(branch) == list(items):
+            return _sequence_like(node, list(items.values()))
     raise ValueError(f"{name_of(path)!r} is a tuple with other fields in a later result.")
 
 
-def _sequence_like(branch: Any, items: dict[Any, Any]) -> Any:
+def _combine_items(
+    branches: list[dict[Any, Any]], reduce: _Reduce, path: AnyPath
+) -> dict[Any, Any]:
+    """Nearly all stats are plain numbers, so those are spared a call of `_combine` each."""
+    keys = list(branches[0])
+    if any(list(branch) != keys for branch in branches):  # Give all the same keys, in one order.
+        blank = dict.fromkeys(itertools.chain(*branches))
+        branches = [blank | branch for branch in branches]
+    values = [branch.values() for branch in branches]
+    is_example = reduce is _example
+    if is_example and NUMBER_TYPES.issuperset(map(type, itertools.chain(*values))):
+        return dict(branches[0])  # Numbers cannot clash, and need no copy.
+    items = {}
+    for key, below in zip(branches[0], zip(*values)):
+        number = None if is_example else reduce_numbers(key, below)
+        items[key] = _combine(below, reduce, (*path, key)) if number is None else number
+    return items
+
+
+def _items_of(branch: Any) -> dict[Any, Any]:
+    """The children of a branch by key, by field name or by position."""
+    if type(branch) is dict:
+        return branch
+    named = children(branch)
+    return dict(enumerate(branch) if named is None else named)
+
+
+def _sequence_like(branch: Any, values: list[Any]) -> Any:
     try:
         # `traverse` enters a node if the function returns None, and otherwise replaces it.
         top_level = tree.traverse(lambda node: None if node is branch else 0, branch)
-        return tree.unflatten_as(top_level, list(items.values()))
+        return tree.unflatten_as(top_level, values)
     except TypeError:  # A type such as `range` or `torch.Size` cannot hold a mean.
-        if any(isinstance(key, str) for key in items):  # A tuple would lose its fields' rules.
+        if children(branch) is not None:  # A tuple would lose the rules of its named fields.
             raise
-        return tuple(items.values())
+        return tuple(values)
 
 
 def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:
-    """The kind of all `nodes`. Raise if they differ, or are branches that lie too deep."""
     one_of_each_type = {type(node): node for node in nodes}.values()
     first, *others = dict.fromkeys([_kind(node, path) for node in one_of_each_type])
     if others:
@@ -332,27 +289,18 @@ def _common_kind(nodes: Sequence[Any], path: AnyPath) -> str:
             f"{name_of(path)!r} is {first} in one result but {others[0]} in a later one. "
             "Give one of them another key."
         )
-    if first not in _LEAF_KINDS:
-        check_depth(path)
     return first
 
 
 def _kind(node: Any, path: AnyPath) -> str:
-    if type(node) in _KIND_OF_TYPE:
-        return _KIND_OF_TYPE[type(node)]
-    if _is_dict(node):
-        return _DICT
     if isinstance(node, str):
         return _STRING
-    if path == TD_ERROR_PATH:  # There, a list is an array.
-        return _NUMBER
-    # dm-tree also enters a dict's views, which are refused as leaves here.
-    has_items = isinstance(node, Sequence) or hasattr(node, "__attrs_attrs__")
-    if has_items and tree.is_nested(node):
+    has_keys = children(node) is not None
+    # dm-tree cannot rebuild a dataclass, so one comes back as a dict.
+    if isinstance(node, Mapping) or (has_keys and is_dataclass(node)):
+        return _DICT
+    # `is_nested` alone would let in the views of a dict, and `Sequence` alone bytes.
+    has_items = has_keys or isinstance(node, Sequence)
+    if has_items and tree.is_nested(node) and path != TD_ERROR_PATH:  # There, a list is an array.
         return _SEQUENCE
     return _NUMBER
-
-
-def _is_dict(node: Any) -> bool:
-    """Mappings, and dataclasses: dm-tree does not know those, so one comes back as a dict."""
-    return isinstance(node, Mapping) or (is_dataclass(node) and children(node) is not None)

@@ -12,7 +12,6 @@ import numpy as np
 from rlmetrics._base.arrays import (
     NUMBER_TYPES,
     WHOLE_TYPES,
-    Array,
     Values,
     as_array,
     as_rows,
@@ -49,7 +48,8 @@ def all_tower_reduce(path: Sequence[Any], *tower_data: Values | str | None) -> A
     """
     if not isinstance(path, tuple | list):
         raise TypeError(f"path must be a tuple of keys, got {describe(path)}.")
-    return reduce_leaf(tuple(path), tower_data, keep_shapes=False)
+    leaves = [leaf for leaf in tower_data if leaf is not None]
+    return reduce_leaf(tuple(path), leaves) if leaves else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,39 +74,21 @@ def reduce_numbers(key: object, leaves: Sequence[Any]) -> float | None:
     return extreme(map(float, leaves)) if extreme else total / len(leaves)
 
 
-def reduce_leaf(path: AnyPath, leaves: Sequence[object], *, keep_shapes: bool) -> object:
-    """Reduce `leaves`. With `keep_shapes`, the mean of arrays of one shape has that shape."""
-    name = name_of(path)
-    leaves = [leaf for leaf in leaves if leaf is not None]
-    if not leaves:
-        return None
-    is_string = [isinstance(leaf, str) for leaf in leaves]
-    if all(is_string):
+def reduce_leaf(path: AnyPath, leaves: Sequence[object], keep_shapes: bool = False) -> Any:
+    """Reduce one or more leaves. With `keep_shapes`, the mean of arrays of one shape has it too."""
+    name = repr(name_of(path))
+    if all(isinstance(leaf, str) for leaf in leaves):
         return snapshot(name, leaves[-1])
-    if any(is_string):
-        raise ValueError(f"{name!r} has both strings and numbers. Give one of them another key.")
-
-    arrays = [as_array(repr(name), leaf) for leaf in leaves]
+    arrays = [as_array(name, leaf) for leaf in leaves]
     if path == TD_ERROR_PATH:
-        return join_td_errors(arrays)
+        try:
+            return join([as_rows(array) for array in arrays])
+        except ValueError as error:
+            raise in_context(name, error) from None
     extreme = _extreme_for(path[-1]) if path else None
-    if keep_shapes and not extreme and _share_a_shape(arrays):
+    if keep_shapes and not extreme and len({array.shape for array in arrays}) == 1:
         return Moments.of(join([array[np.newaxis] for array in arrays]), axis=0).mean
     moments = Moments.of(join([array.reshape(-1) for array in arrays]))
     if extreme is None:
         return moments.mean
     return moments.min if extreme is min else moments.max
-
-
-def join_td_errors(arrays: Sequence[Array]) -> Array:
-    """Concatenate along the first axis. A single number is one row."""
-    try:
-        return join([as_rows(array) for array in arrays])
-    except ValueError as error:
-        raise in_context(repr(_TD_ERROR), error) from None
-
-
-def _share_a_shape(arrays: Sequence[Array]) -> bool:
-    """Whether all have one shape, which is not that of a single number."""
-    first = arrays[0]
-    return first.ndim > 0 and all(array.shape == first.shape for array in arrays)

@@ -85,6 +85,19 @@ def test_a_tensordict_is_a_step_a_tower_or_the_steps_of_all_policies():
     assert_same(builder.finalize(), {"p": wanted})
 
 
+def test_numpy_scalars_come_back_as_python_numbers():
+    step = {"loss": np.float32(0.5), "max_n": np.uint8(3), "min_done": np.True_}
+    assert_same(build(step, {"late": np.float16(1)}), {**build(towers(step)), "late": 1.0})
+    assert list(map(type, build(step).values())) == [float, int, int]
+
+
+def test_all_tower_reduce_skips_none_and_refuses_strings_beside_numbers():
+    assert rlm.all_tower_reduce(("a",), None, None) is None
+    assert rlm.all_tower_reduce(("a",), "x", "y", None) == "y"
+    with pytest.raises(TypeError, match="'a'"):
+        rlm.all_tower_reduce(("a",), 1, "y")
+
+
 def test_each_step_counts_once():
     steps = towers({"x": 1.0}, {"x": NAN}), towers({"x": 4.0}, {"x": 6.0})
     assert build(*steps, devices=2) == {"x": 3}
