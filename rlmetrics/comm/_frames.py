@@ -1,7 +1,7 @@
 """Allgather objects of any size over a transport that only gathers bytes of equal length.
 
 A message is its length and then a pickle. It travels in frames, one for each round of the
-transport, and ranks with less to send pad theirs with zeros.
+transport, and ranks with less to send pad theirs with zeros, which `pickle.loads` ignores.
 """
 
 import pickle
@@ -26,11 +26,13 @@ _LARGEST_FRAME = 1 << 26
 
 def allgather_framed(gather: Gather, obj: object) -> list[Any]:
     """Gather `obj` through `gather`, which maps bytes of shape (n,) to shape (ranks, n)."""
-    rounds = _gather_past_ctrl_c(gather, _encode(obj))
-    return [_decode(np.concatenate(frames)) for frames in zip(*rounds)]
+    body = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+    header = (_HEADER_SIZE + len(body)).to_bytes(_HEADER_SIZE, "little")
+    messages = _gather_past_ctrl_c(gather, np.frombuffer(header + body, np.uint8))
+    return [pickle.loads(message.data) for message in messages[:, _HEADER_SIZE:]]
 
 
-def _gather_past_ctrl_c(gather: Gather, message: Bytes) -> list[Bytes]:
+def _gather_past_ctrl_c(gather: Gather, message: Bytes) -> Bytes:
     """Handle a first Ctrl-C only after the last round. A second one is handled at once.
 
     If a rank left between two rounds, its next first frame would meet the others' second. No other
@@ -56,42 +58,21 @@ def _gather_past_ctrl_c(gather: Gather, message: Bytes) -> list[Bytes]:
             handler(signal.SIGINT, held[0])
 
 
-def _gather_rounds(gather: Gather, message: Bytes) -> list[Bytes]:
+def _gather_rounds(gather: Gather, message: Bytes) -> Bytes:
     """Later sizes follow from the first round alone, so ranks need no history to agree on them."""
-    first_frames = gather(_frame(message, 0, _FIRST_FRAME))
-    longest = max(_length(frame) for frame in first_frames)
+    first_frames = gather(_frame(message, _FIRST_FRAME))
+    longest = max(int.from_bytes(frame[:_HEADER_SIZE].data, "little") for frame in first_frames)
     rounds = [first_frames]
     sent = _FIRST_FRAME
     while sent < longest:
-        size = _frame_size(longest - sent)
-        rounds.append(gather(_frame(message, sent, size)))
+        power_of_two = 1 << (longest - sent - 1).bit_length()  # JAX compiles once for each shape.
+        size = min(max(power_of_two, _FIRST_FRAME), _LARGEST_FRAME)
+        rounds.append(gather(_frame(message[sent:], size)))
         sent += size
-    return rounds
+    return np.hstack(rounds)
 
 
-def _frame_size(remaining: int) -> int:
-    """A power of two, because JAX compiles once for each shape."""
-    power_of_two = 1 << (remaining - 1).bit_length()
-    return min(max(power_of_two, _FIRST_FRAME), _LARGEST_FRAME)
-
-
-def _frame(message: Bytes, start: int, size: int) -> Bytes:
+def _frame(rest: Bytes, size: int) -> Bytes:
     frame = np.zeros(size, np.uint8)
-    piece = message[start : start + size]
-    frame[: len(piece)] = piece
+    frame[: len(rest)] = rest[:size]
     return frame
-
-
-def _encode(obj: object) -> Bytes:
-    body = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    header = len(body).to_bytes(_HEADER_SIZE, "little")
-    return np.frombuffer(header + body, np.uint8)
-
-
-def _length(message: Bytes) -> int:
-    """The length of a message with its header, read from its start."""
-    return _HEADER_SIZE + int.from_bytes(message[:_HEADER_SIZE].tobytes(), "little")
-
-
-def _decode(padded: Bytes) -> Any:
-    return pickle.loads(padded[_HEADER_SIZE : _length(padded)].data)

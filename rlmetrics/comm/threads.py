@@ -32,39 +32,32 @@ class _Meeting:
             if rank in payloads:
                 raise RuntimeError(f"Two threads are using rank {rank}'s ThreadComm at once.")
             payloads[rank] = payload
-            if self._is_complete(payloads):
+            if len(payloads) == self.size:
                 self._payloads = {}
                 self._changed.notify_all()
             try:
-                self._wait(rank, payloads)
+                self._changed.wait_for(
+                    lambda: len(payloads) == self.size or self._ended_ranks, self._timeout
+                )
             finally:
-                if not self._is_complete(payloads):  # Withdraw, so that the group can try again.
+                missing = [peer for peer in range(self.size) if peer not in payloads]
+                if missing:  # Withdraw, so that the group can try again.
                     del payloads[rank]
+        if not missing:
             return payloads
-
-    def leave(self, rank: int) -> None:
-        """Say that a rank has ended, and so release those that wait for it."""
-        with self._changed:
-            self._ended_ranks.append(rank)
-            self._changed.notify_all()
-
-    def _is_complete(self, payloads: dict[int, bytes]) -> bool:
-        return len(payloads) == self.size
-
-    def _wait(self, rank: int, payloads: dict[int, bytes]) -> None:
-        self._changed.wait_for(
-            lambda: self._is_complete(payloads) or self._ended_ranks, self._timeout
-        )
-        if self._is_complete(payloads):
-            return
         if self._ended_ranks:
             raise PeerLeftError(
                 f"Rank {self._ended_ranks[0]} ended while rank {rank} waits for it."
             )
-        missing = [peer for peer in range(self.size) if peer not in payloads]
         raise TimeoutError(
             f"Rank {rank} waited {self._timeout:g} s in allgather for ranks {missing}."
         )
+
+    def leave(self, rank: int) -> None:
+        """For `run_ranks`: say that a rank has ended, and so release those that wait for it."""
+        with self._changed:
+            self._ended_ranks.append(rank)
+            self._changed.notify_all()
 
 
 class ThreadComm:

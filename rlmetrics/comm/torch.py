@@ -45,14 +45,11 @@ class TorchComm:
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self._membership = self._find_membership()  # Now, so that a missing group fails here.
+        _ = self._membership  # Look it up now, so that a missing group fails here.
 
     @functools.cached_property
     def _membership(self) -> _Membership:
         """A loaded pickle looks it up at first use, so that it loads where there is no group."""
-        return self._find_membership()
-
-    def _find_membership(self) -> _Membership:
         distributed = import_optional("torch", extra="torch").distributed
         if not (distributed.is_available() and distributed.is_initialized()):
             raise ValueError(
