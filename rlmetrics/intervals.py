@@ -152,7 +152,7 @@ class Every:
         steps, previous_steps, firsts = zip(*ranks)
         largest: int = max(steps)
         previous: int = max(previous_steps)  # They differ if the ranks had different starts.
-        _check_forward(previous, largest)
+        _check_forward(previous, largest)  # Only a first step, below `start`, can fail here.
         self._own = steps[self._comm.rank]
         self._largest = largest
         self._first = False

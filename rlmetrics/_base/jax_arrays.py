@@ -20,7 +20,8 @@ _FEW = 4  # Up to this many arrays are transferred one by one.
 _PER_STACK = 16  # More are first stacked on their device, this many at a time.
 _LARGE = 1 << 14  # An array with more elements is worth a transfer of its own.
 
-# JAX compiles once for each number, shape and place of arguments, so all of them are bounded.
+# JAX compiles it anew for each number, shape and place of arguments, and keeps each program. So
+# stacks are padded to a few lengths, and past `_MOST_PROGRAMS` new shapes are not stacked.
 _stacked = jax.jit(lambda *arrays: jax.numpy.stack(arrays))
 _compiled: set[Hashable] = set()  # Each `_signature` for which `_as_few` has compiled.
 _MOST_PROGRAMS = 64
@@ -80,6 +81,7 @@ def _region(index: tuple[slice, ...], shape: tuple[int, ...]) -> Region:
 def is_remote(array: Any) -> bool:
     if not _CAN_COPY:
         return not array.is_fully_addressable
+    # A deleted array cannot say whether it is ready. As a remote one, `sharding` refuses it.
     return array.is_deleted() or not (array.is_ready() and _is_on_this_host(array.sharding))
 
 

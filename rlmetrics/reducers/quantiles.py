@@ -26,8 +26,8 @@ _MOST_DROPPED = 45
 class _Buckets(NamedTuple):
     """The partial of `Quantiles`, which is held as a plain tuple."""
 
-    values: Array  # Distinct and in order.
-    counts: Array
+    values: Array  # Distinct and in order. They are float32 where that loses nothing.
+    counts: Array  # How many values each stands for.
     dropped: int  # How many low bits the values have lost.
     low: float  # The exact extrema.
     high: float
@@ -93,7 +93,7 @@ def _compacted(given: _Buckets) -> tuple[Any, ...]:
         return bool(np.count_nonzero(_is_new(_rounded(given.values, dropped))) <= _MOST_BUCKETS)
 
     dropped = given.dropped
-    if not fits(dropped):
+    if not fits(dropped):  # Find the fewest bits with which they fit, or else take the most.
         dropped = bisect.bisect_left(range(_MOST_DROPPED), True, lo=dropped, key=fits)
     values = _rounded(given.values, dropped)
     starts = np.flatnonzero(_is_new(values))
