@@ -99,6 +99,7 @@ def check_split(
         for split in _splits(rows // multiple_of, min_groups)
     ]
     _compare(fn, batch, splits, wanted, tolerance)
+    # Two ranks each get their least number of groups, and one of them gets one more.
     enough_rows = (2 * max(min_groups, 1) + 1) * multiple_of
     if rows < enough_rows:
         raise ValueError(
@@ -125,16 +126,16 @@ def _compare(
             results = _run_split(fn, batch, split)
         except AssertionError as error:
             raise AssertionError("\n".join([*lines.values(), str(error)])) from error.__cause__
-        for rank, got in enumerate(results):
-            for path, here, there, element in _differences(got, wanted, tolerance):
+        for rank, result in enumerate(results):
+            for path, got, expected, element in _differences(result, wanted, tolerance):
                 lines.setdefault(
                     path,
-                    f"{_describe(split)}, {_place(path)}{element} is {here} on rank {rank}, "
-                    f"but {there} in one process.",
+                    f"{_describe(split)}, {_place(path)}{element} is {got} on rank {rank}, "
+                    f"but {expected} in one process.",
                 )
                 if len(lines) > _SCREENFUL:
-                    lines[path] = "More keys differ."
-                    raise AssertionError("\n".join(lines.values()))
+                    lines.popitem()
+                    raise AssertionError("\n".join([*lines.values(), "More keys differ."]))
     if lines:
         raise AssertionError("\n".join(lines.values()))
 

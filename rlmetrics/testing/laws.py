@@ -146,7 +146,7 @@ class _ReducerLaws:
         self._check_through_metrics(wanted=self._reducer.result(from_the_left))
 
     def _check_through_metrics(self, wanted: object) -> None:
-        now = 0
+        now = 0  # Both clocks read this variable.
         driver = Metrics({"x": self._reducer}, clock=lambda: now)
         worker = Metrics({"x": self._reducer}, clock=lambda: now)
         for values, weights in self._parts:

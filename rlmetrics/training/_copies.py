@@ -1,26 +1,28 @@
 """Keep the observations that a Normalizer's copies inherit from counting twice.
 
-What a Normalizer has not handed on only grows, until its next `drain` or `sync`. Once it is copied,
-that stretch has a name, its *origin*. A copy keeps a snapshot of what it inherited, and goes on
-with the very same moments. Whoever has counted that much of the origin subtracts the snapshot.
+What a Normalizer has not handed on only grows until its next `drain` or `sync`, and that stretch
+has a name, its *origin*. A *mark* says how many observations of an origin some moments hold. A copy
+also keeps a *snapshot* of what it inherited, which whoever has the mark subtracts. Any other
+overlap is refused. To keep the inheritance apart instead would change a copy's speed and rounding.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from rlmetrics._base.summary import EMPTY, Summary, pool
+from rlmetrics._base.summary import pool
 from rlmetrics.moments import Moments
 
 T = TypeVar("T")
 
-Marks = dict[str, float]  # For each origin, how many of its observations have been counted.
-Snapshot = tuple[str, Moments, Marks]  # An origin, and its moments and marks when it was copied.
+Marks = dict[str, float]  # By origin, in the order in which their observations came.
+Snapshots = dict[str, Moments]  # By origin. Each holds all that came before its mark.
 
-# What a Normalizer that saves a state notes under its checksum. Two that chanced to see the same
-# observations have the same checksum, so two such marks never mean that anything is counted twice.
+# The origin of a state is its checksum, and this is its saver's mark. Two savers may have seen the
+# same by chance, so two of these marks are no overlap.
 _SAVED = math.inf
 
 # So that memory stays flat, only this many of the oldest and of the newest are kept.
@@ -28,110 +30,112 @@ _MARKS_AT_EACH_END = 500
 _SNAPSHOTS_AT_EACH_END = 3
 
 
-class Observed(NamedTuple):
-    """The moments of one array of an observation, and which of its values copies may also have."""
+class _Marked(Moments):
+    """Moments of which copies may have a part."""
 
-    moments: Moments
+    __slots__ = ("marks", "snapshots")
     marks: Marks
-    snapshots: list[Snapshot]  # Each is a part of the next, and the last is a part of `moments`.
+    snapshots: Snapshots
+
+    _from_parts = Moments._from_parts  # So `Moments.merge(self, other)` gives plain moments.
+
+    def merge(self, other: Moments) -> Moments:
+        return merged(self, [other], {})
+
+    def __reduce__(self) -> tuple[Any, Any]:
+        return with_marks, (plain(self), self.marks, self.snapshots)
 
 
-def unmarked(moments: Moments) -> Observed:
-    return Observed(moments, {}, [])
+def with_marks(moments: Moments, marks: Marks, snapshots: Snapshots) -> Moments:
+    """Stored pickles call this by name, in the public module that imports it."""
+    if not marks:
+        return moments
+    result = _Marked()
+    result._summary = moments._summary
+    result._seen = moments._seen
+    result._shape = moments._shape
+    result.marks = _ends_of(marks, _MARKS_AT_EACH_END)
+    result.snapshots = _ends_of(snapshots, _SNAPSHOTS_AT_EACH_END)
+    return result
 
 
-def marked(observed: Observed, origin: str) -> Observed:
-    """Add a snapshot of all of it under `origin`, unless nothing is new since the last one."""
-    moments, marks, snapshots = observed
-    inherited = snapshots[-1][1]._seen if snapshots else 0
-    if moments._seen == inherited:
-        return observed
-    marks = joined(marks, {origin: moments._seen})
-    snapshots = [*snapshots, (origin, moments, marks)]
-    return Observed(moments, marks, _ends_of(snapshots, _SNAPSHOTS_AT_EACH_END))
+with_marks.__module__ = "rlmetrics.training.normalizer"
 
 
-def saved(observed: Observed, checksum: str) -> Observed:
-    """Note that a state has all of it. One that was loaded from that very state has noted so."""
-    if checksum in observed.marks:
-        return observed
-    return observed._replace(marks=joined(observed.marks, {checksum: _SAVED}))
+def _ends_of(by_origin: dict[str, T], count: int) -> dict[str, T]:
+    if len(by_origin) <= 2 * count:
+        return by_origin
+    items = list(by_origin.items())
+    return dict(items[:count] + items[-count:])
 
 
-def rolled_back(observed: Observed, origin: str, checksum: str, earlier: Moments) -> Observed:
-    """Go back to the moments of a state that it has marked, and to the marks that came before."""
-    names = list(observed.marks)
-    marks = {name: observed.marks[name] for name in names[: names.index(checksum)]}
-    snapshots = [snapshot for snapshot in observed.snapshots if snapshot[0] in marks]
-    return Observed(earlier, marks | {origin: earlier._seen}, snapshots)
+def plain(moments: Moments) -> Moments:
+    return Moments().merge(moments)
 
 
-def joined(first: Marks, second: Marks) -> Marks:
-    """The marks of both."""
-    greater = {origin: count for origin, count in second.items() if count > first.get(origin, 0)}
-    if not greater:
-        return first
-    return dict(_ends_of(list((first | greater).items()), _MARKS_AT_EACH_END))
+def marks_of(moments: Moments) -> Marks:
+    return getattr(moments, "marks", {})
 
 
-def _ends_of(items: list[T], count: int) -> list[T]:
-    return items[:count] + items[count:][-count:]
+def snapshots_of(moments: Moments) -> Snapshots:
+    return getattr(moments, "snapshots", {})
 
 
-def together(shared: Observed, new: Observed) -> Observed:
-    """Pool two that have no value in common."""
-    return Observed(shared.moments.merge(new.moments), joined(shared.marks, new.marks), [])
+def copied(moments: Moments, origin: str) -> Moments:
+    """Add a mark and a snapshot for all of `moments`."""
+    if not moments._seen:
+        return moments
+    marks = marks_of(moments) | {origin: moments._seen}
+    return with_marks(moments, marks, snapshots_of(moments) | {origin: plain(moments)})
 
 
-def merged(first: Observed, others: Iterable[Observed], known: Marks) -> Observed:
+def saved(moments: Moments, checksum: str) -> Moments:
+    """Add a saver's mark, unless they were loaded from that very state."""
+    marks = marks_of(moments).copy()
+    marks.setdefault(checksum, _SAVED)
+    return with_marks(moments, marks, snapshots_of(moments))
+
+
+def rolled_back(moments: Moments, checksum: str, earlier: Moments) -> Moments:
+    """Give the `earlier` moments of a state the marks that came before its own."""
+    marks = itertools.takewhile(lambda mark: mark[0] != checksum, marks_of(moments).items())
+    return with_marks(earlier, dict(marks), snapshots_of(moments))
+
+
+def together(shared: Moments, new: Moments) -> Moments:
+    """Pool two that have no observation in common."""
+    return with_marks(Moments.merge(shared, new), marks_of(shared) | marks_of(new), {})
+
+
+def merged(first: Moments, others: Iterable[Moments], known: Marks) -> Moments:
     """Add `others` to `first`, without what any of them or the marks `known` have counted."""
-    moments, marks, snapshots = first
+    total = first
+    marks = marks_of(first)
     for other in others:
-        rest = other.moments
-        if other.marks:
-            counted, new_marks = _overlap(other, joined(known, marks))
-            rest = _without(rest, counted)
-            marks = joined(marks, new_marks)
-        moments = moments.merge(rest)
-    return Observed(moments, marks, snapshots)
+        known = known | marks
+        total = Moments.merge(total, without(other, overlap(other, known)))
+        marks = marks | {origin: n for origin, n in marks_of(other).items() if origin not in known}
+    return with_marks(total, marks, snapshots_of(first))
 
 
-def synced(shared: Observed, new_by_rank: list[Observed]) -> Observed:
-    """Add what all ranks sent. The marks of `shared` may differ between ranks, so have no say."""
-    pooled = merged(unmarked(shared.moments), new_by_rank, {})
-    return pooled._replace(marks=joined(shared.marks, pooled.marks))
-
-
-def beside(whole: Observed, own: Observed) -> Observed:
-    """Return `whole` without what `own` also has."""
-    counted, _ = _overlap(own, whole.marks)
-    return Observed(_without(whole.moments, counted), whole.marks, [])
-
-
-def _overlap(observed: Observed, known: Marks) -> tuple[Moments, Marks]:
-    """The part of `observed` that `known` has counted, and the marks of the rest."""
-    counted = Moments()
-    covered: Marks = {}
-    for origin, moments, marks in observed.snapshots:
-        if known.get(origin, 0) >= moments._seen:
-            counted = moments
-            covered = marks
-    rest = {}
-    for origin, count in observed.marks.items():
-        if covered.get(origin, 0) < min(count, known.get(origin, 0)) < _SAVED:
+def overlap(moments: Moments, known: Marks) -> Moments:
+    """The part of `moments` that the marks `known` have counted. The last common mark decides."""
+    for origin, count in reversed(marks_of(moments).items()):
+        if origin not in known or known[origin] == count == _SAVED:
+            continue
+        if known[origin] < count or origin not in snapshots_of(moments):
             raise ValueError(
                 "Some of these observations would count twice: they also came by way of another "
                 "copy or a state of their Normalizer, and cannot be told from the rest. Let each "
                 "worker send its own drain(), and not a copy of itself. Or call drain() on a copy "
                 "before you use it, and discard the result."
             )
-        if count > covered.get(origin, 0):
-            rest[origin] = count
-    return counted, rest
+        return snapshots_of(moments)[origin]
+    return Moments()
 
 
-def _without(whole: Moments, part: Moments) -> Moments:
-    """Undo a merge with `part`.
+def without(whole: Moments, part: Moments) -> Moments:
+    """Undo a merge with `part`, by pooling with its negative.
 
     The extrema stay those of `whole`, and the rounding is relative to `whole`. Both are right
     again once the result is pooled with `part`, which is what each caller's other moments hold.
@@ -140,16 +144,9 @@ def _without(whole: Moments, part: Moments) -> Moments:
         return whole
     total = whole._summary
     gone = part._summary._replace(squares=-part._summary.squares)
-    size = total.size - gone.size
     weight = total.weight - gone.weight
     with np.errstate(all="ignore"):
         centre, offset, squares = pool(total, gone, -gone.weight / np.maximum(weight, 1.0))
     spread = centre, offset, np.fmax(squares, 0.0)
-    if whole._shape:
-        fields = size, weight, *spread, total.low, total.high
-        rest = Summary._make(np.where(size > 0, *pair) for pair in zip(fields, EMPTY))
-    elif size:
-        rest = Summary._make([size, weight, *map(float, spread), total.low, total.high])
-    else:
-        rest = EMPTY
+    rest = total.size - gone.size, weight, *spread, total.low, total.high
     return Moments._from_parts(rest, whole._seen - part._seen, whole._shape)

@@ -1,7 +1,8 @@
 """The Normalizer's arithmetic, for the update and the call that are made on every env step.
 
 These functions keep no state, so no result depends on when the moments were read or saved. Where
-a fast path returns None, the plain methods of `Moments` do the work.
+a fast path returns None, the plain methods of `Moments` do the work. They are called on the class,
+since the marks of `_copies` have no say here.
 """
 
 import functools
@@ -30,7 +31,10 @@ _FLOAT64 = np.dtype(np.float64)
 
 @dataclass(slots=True)
 class Operands:
-    """The arrays of `np.clip((x - shift) / scale, low, high)`. The bounds may be 0-d."""
+    """The arrays of `np.clip((x - shift) / scale, low, high)`: a `Scaling`, as numpy is fastest.
+
+    The bounds are 0-d once every feature has two values.
+    """
 
     shift: Array
     scale: Array
@@ -50,7 +54,7 @@ def extended(moments: Moments, batch: Array) -> Moments:
     infinite = np.isinf(as_floats(batch) if batch.dtype.hasobject else batch)
     if infinite.any():
         batch = np.where(infinite, np.nan, batch)
-    return moments.merge(Moments.of(batch, axis=0))
+    return Moments.merge(moments, Moments.of(batch, axis=0))
 
 
 def _extended_quickly(moments: Moments, batch: Array) -> Moments | None:
@@ -99,7 +103,10 @@ def _with_rows(old: Summary, rows: Array) -> Summary:
 
 
 def _extrema(old: Summary, rows: Array) -> tuple[Array, Array]:
-    """Each feature's least and greatest value in `old` and `rows`. It may sort the columns."""
+    """Each feature's least and greatest value in `old` and `rows`.
+
+    It may sort each column of `rows` in place, which leaves their sums as they are.
+    """
     size, features = rows.shape
     if size <= _ROWS_TO_SORT and features <= _FEATURES_TO_SORT:
         rows.sort(0)
@@ -132,7 +139,7 @@ def operands(first: Moments, second: Moments, eps: float, clip: float) -> Operan
         mean, std = mean_and_std
         least_scale, low, high = _as_arrays(eps, -clip, clip)
         return Operands(mean, np.maximum(std, least_scale), low, high)
-    moments = first.merge(second)
+    moments = Moments.merge(first, second)
     ready = moments.count >= 2  # Any other feature is left as it is.
     return Operands(
         shift=np.where(ready, moments.mean, 0.0),
@@ -158,7 +165,8 @@ def _mean_and_std(first: Moments, second: Moments) -> tuple[Array, Array] | None
     if second._seen:
         light = second._summary
         weight = heavy.weight + light.weight
-        mean, _, squares = pool(heavy, light, light.weight / weight)  # Its centre is the mean.
+        # The pooled centre is the mean, and the offset only what rounding took from it.
+        mean, _, squares = pool(heavy, light, light.weight / weight)
     else:
         mean = heavy.centre + heavy.offset
         squares = heavy.squares
@@ -192,11 +200,9 @@ def scaled(array: Array, operands: Operands) -> Array:
     return result.astype(dtype, copy=False)  # `rows` is a view of `result`.
 
 
-# numpy takes a 0-d array twice as fast as a Python number. Never write to these cached arrays.
-
-
 @functools.lru_cache(maxsize=64, typed=True)
 def _as_arrays(*numbers: float) -> list[Array]:
+    """0-d arrays, which numpy takes twice as fast as Python numbers. Never write to them."""
     return [np.array(number) for number in numbers]
 
 

@@ -9,22 +9,30 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rlmetrics._base.arrays import Array, Shape, Values, as_array, as_floats, from_numbers
+from rlmetrics._base.arrays import Array, Shape, Values, as_array, from_numbers
 from rlmetrics._base.checks import as_list, describe, whole_number
 from rlmetrics._engine.rules import NUMBER, STRING, Key, Names, compile_pattern
+from rlmetrics.intervals import split_evenly
 from rlmetrics.reducers.base import Reducer
-from rlmetrics.training import _ongoing
-from rlmetrics.training._infos import (
-    InfoColumns,
-    InfoReader,
-    Infos,
-    NumberReader,
-    check_infos,
-)
-from rlmetrics.training._ongoing import INFO_REDUCERS, LENGTH, POSITION, QUOTA, REWARD, Table
-from rlmetrics.trees import Path, Tree, check_depth, children, is_mask, name_of, nest, plain_key
+from rlmetrics.training import _inputs
+from rlmetrics.training._inputs import InfoColumns, InfoReader, Infos, read_flags
+from rlmetrics.trees import Path, Tree, name_of, nest
 
 Record = dict[str, Any]
+
+Column = tuple[str, Path]  # The kind of a total, and which reward term or info it is of.
+Table = dict[Column, Array]  # Its rows are envs, the rows of a call, or episodes that have ended.
+
+_REWARD: Column = ("reward", ())  # A reward that is not a dict. Without it, there are terms.
+_LENGTH: Column = ("length", ())  # It is -1 for an env whose next step is only a reset.
+_QUOTA: Column = ("quota", ())  # How many more episodes an env reports, if there is a limit.
+_POSITION: Column = ("position", ())  # Where an episode ended, as a flat index into the flags.
+
+# A reduced info has a column of the kind "count", and one whose kind is its reducer's repr, by
+# which reducers are compared everywhere. Any kind but an extreme starts at 0, and adds up.
+_INFO_REDUCERS = ("Sum()", "Mean()", "Min()", "Max()")
+_EXTREMES = {"Min()": np.minimum, "Max()": np.maximum}
+_STARTS = {"Min()": np.inf, "Max()": -np.inf}
 
 _MODES = ("next_step", "same_step", "disabled")
 _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
@@ -33,7 +41,7 @@ _GYMNASIUM_MODES = {"NextStep": "next_step", "SameStep": "same_step", "Disabled"
 _TIME_LIMIT = ("TimeLimit.truncated",)
 _TERMINAL_OBSERVATION = ("terminal_observation",)
 
-_BOOL = np.dtype(np.bool_)
+_ONE = np.array(1)  # numpy takes a 0-d array twice as fast as a Python number.
 
 
 class Episodes:
@@ -89,7 +97,8 @@ class Episodes:
         self._ignore = _read_patterns(ignore)
         for path in self._info_reducers:  # Its result stands in for its last value.
             self._ignore.append(re.compile(re.escape(name_of(path))))
-        self._table = _ongoing.start(self._num_envs, self._limit, self._info_reducers)
+        self._table: Table = {}
+        self.reset()
 
     @property
     def finished(self) -> bool:
@@ -101,7 +110,7 @@ class Episodes:
         >>> list(episodes.step([1, 1], [True, True])), episodes.finished
         ([1], True)
         """
-        return QUOTA in self._table and not self._table[QUOTA].any()
+        return _QUOTA in self._table and not self._table[_QUOTA].any()
 
     def reset(self, mask: Values | None = None) -> None:
         """Drop unfinished episodes. Call it when you reset envs whose episodes have not ended.
@@ -117,10 +126,16 @@ class Episodes:
         >>> episodes.collect([1, 1], [True, True])["length"].tolist()
         [1, 2]
         """
-        if mask is None:
-            self._table = _ongoing.start(self._num_envs, self._limit, self._info_reducers)
-        else:
-            _ongoing.restart(self._table, _read_flags("mask", mask, (self._num_envs,)))
+        if mask is not None:
+            _restart(self._table, read_flags("mask", mask, (self._num_envs,)))
+            return
+        table: Table = {_LENGTH: np.zeros(self._num_envs, np.int64)}
+        if self._limit is not None:
+            table[_QUOTA] = np.array(split_evenly(self._limit, self._num_envs))
+        for path, reducer in self._info_reducers.items():
+            table[reducer, path] = np.full(self._num_envs, _STARTS.get(reducer, 0.0))
+            table["count", path] = np.zeros(self._num_envs)
+        self._table = table
 
     def step(
         self,
@@ -163,7 +178,7 @@ class Episodes:
         """
         shape: Shape = (self._num_envs,)
         if envs is not None:
-            envs = _read_envs(envs, self._num_envs, allow_rollout=False)
+            envs = _inputs.read_envs(envs, self._num_envs, allow_rollout=False)
             shape = envs.shape
         return self._advance(reward, terminated, truncated, infos, envs, shape, _records_by_env)
 
@@ -202,7 +217,7 @@ class Episodes:
         """
         shape: Shape = (self._num_envs,)
         if envs is not None:
-            envs = _read_envs(envs, self._num_envs, allow_rollout=True)
+            envs = _inputs.read_envs(envs, self._num_envs, allow_rollout=True)
             shape = envs.shape
         terminated = as_array("terminated", terminated)
         # Flags of shape (T, n) for envs of shape (n,) are a rollout, with those envs on each step.
@@ -223,78 +238,74 @@ class Episodes:
         report: Callable[[Table, Array, Array, InfoColumns | None], dict[Any, Any]],
     ) -> dict[Any, Any]:
         """Take the steps, and return what `report` makes of the episodes that end."""
-        ended = _read_flags("terminated", terminated, shape)
+        ended = read_flags("terminated", terminated, shape)
         cut_short = None
         if truncated is not None:
-            cut_short = _read_flags("truncated", truncated, shape)
+            cut_short = read_flags("truncated", truncated, shape)
             ended = ended | cut_short
-        values = _read_rewards(reward, ended, self._mode == "same_step")
         if infos is not None:
-            check_infos(infos, shape, rows_are_envs=envs is None)
-        if self._info_reducers:
-            values |= self._read_reduced_infos(infos, ended)
+            _inputs.check_infos(infos, shape, rows_are_envs=envs is None)
+        values = self._summands(reward, infos, ended)
+        # A step of all envs replaces the arrays of this copy. One of `envs` writes into them.
         table = self._table.copy()
         if not values.keys() <= table.keys():
-            table = _with_new_terms(table, values)
-        before = {} if envs is None else _ongoing.take(self._table, envs)
+            _add_terms(table, values)
+        before = {} if envs is None else _take(self._table, envs)
         try:
             result = {}
             with np.errstate(all="ignore"):
-                ends = _ongoing.advance(table, values, ended, envs, self._mode == "next_step")
+                ends = _play(table, values, ended, envs, self._mode == "next_step")
                 if ends is not None:
-                    ended_envs = ends[POSITION] if envs is None else envs.take(ends[POSITION])
+                    ended_envs = ends[_POSITION] if envs is None else envs.take(ends[_POSITION])
                     flags, columns = self._last_steps(ends, cut_short, infos, shape)
                     result = report(ends, ended_envs, flags, columns)
         except BaseException:  # Such as an info that cannot be read.
             if envs is not None:
-                _ongoing.put(self._table, envs, before)
+                _put(self._table, envs, before)
             raise
         self._table = table
         return result
 
-    def _read_reduced_infos(self, infos: Infos | None, ended: Array) -> Table:
-        if infos is None:
-            raise ValueError("info_reducers needs the infos of every step. Pass them as infos=.")
-        columns: Table = {}
+    def _summands(self, reward: object, infos: Infos | None, ended: Array) -> Table:
+        """What the steps bring to each column of the table."""
+        same_step = self._mode == "same_step"
+        terms = _inputs.read_rewards(reward, ended, same_step)
+        values = {("reward", path): array for path, array in terms.items()}
         for path, reducer in self._info_reducers.items():
-            reader = NumberReader(ended.shape, name_of(path))
-            reader.read(infos, np.flatnonzero(~ended), prefer_final=False)
-            reader.read(infos, np.flatnonzero(ended), prefer_final=self._mode == "same_step")
-            columns |= _ongoing.info_columns(path, reducer, reader.values, reader.given)
-        return columns
+            if infos is None:
+                raise ValueError("info_reducers needs infos on every step. Pass them as infos=.")
+            numbers, given = _inputs.read_number(name_of(path), infos, ended, same_step)
+            values[reducer, path] = np.where(given, numbers, _STARTS.get(reducer, 0.0))
+            values["count", path] = given
+        return values
 
     def _last_steps(
         self, ends: Table, truncated: Array | None, infos: Infos | None, shape: Shape
     ) -> tuple[Array, InfoColumns | None]:
         """Whether each episode of `ends` was truncated, and the infos for their records."""
-        positions = ends[POSITION]
+        positions = ends[_POSITION]
         columns = None
         timed_out = {}
         if infos is not None:
-            reader = InfoReader(shape, self._is_wanted)
+            # A time-out sets `truncated` even if it is not wanted in the record.
+            reader = InfoReader(shape, lambda path: path == _TIME_LIMIT or self._is_wanted(path))
             reader.read(infos, positions, prefer_final=self._mode == "same_step")
-            columns = reader.columns
+            columns = reader.columns()
             timed_out = columns.get(_TIME_LIMIT, {})
-            if timed_out and self._is_ignored(_TIME_LIMIT):
-                del columns[_TIME_LIMIT]
+            if not self._is_wanted(_TIME_LIMIT):
+                columns.pop(_TIME_LIMIT, None)
             for path, reducer in self._info_reducers.items():
-                results = _ongoing.info_results(ends, path, reducer)
+                results = _results(reducer, ends[reducer, path], ends["count", path])
                 columns[path] = dict(zip(positions.tolist(), results.tolist()))
-        if truncated is not None:
-            return truncated.take(positions), columns
-        flags = np.zeros(shape, np.bool_)
-        if timed_out:
-            flags.put(list(timed_out), list(map(bool, timed_out.values())))
-        return flags.take(positions), columns
+        if truncated is None:
+            truncated = np.zeros(shape, np.bool_)
+            truncated.put([position for position, flag in timed_out.items() if flag], True)
+        return truncated.take(positions), columns
 
     def _is_wanted(self, path: Path) -> bool:
-        if path == _TIME_LIMIT:  # Even if it is ignored, it sets `truncated`.
-            return True
-        return path != _TERMINAL_OBSERVATION and not (self._ignore and self._is_ignored(path))
-
-    def _is_ignored(self, path: Path) -> bool:
-        name = name_of(path)
-        return any(pattern.fullmatch(name) for pattern in self._ignore)
+        if self._ignore and any(pattern.fullmatch(name_of(path)) for pattern in self._ignore):
+            return False
+        return path != _TERMINAL_OBSERVATION
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state if "_table" in state else _migrated(state.copy()))
@@ -305,10 +316,10 @@ class Episodes:
 def _migrated(state: dict[str, Any]) -> dict[str, Any]:
     """Read the attributes of a pickle of rlmetrics 0.3 or earlier, which had no table."""
     table = {("reward", path): sums for path, sums in state.pop("_sums").items()}
-    table[LENGTH] = state.pop("_steps") - state.pop("_starts")
-    table[LENGTH][state.pop("_resetting")] = -1
+    table[_LENGTH] = state.pop("_steps") - state.pop("_starts")
+    table[_LENGTH][state.pop("_resetting")] = -1
     if (quotas := state.pop("_quotas")) is not None:
-        table[QUOTA] = quotas
+        table[_QUOTA] = quotas
     return state | {"_table": table, "_info_reducers": {}}
 
 
@@ -336,9 +347,9 @@ def _read_reducers(info_reducers: object) -> dict[Path, str]:
         raise TypeError(f"info_reducers must be a dict, got {describe(info_reducers)}.")
     by_path: dict[Path, str] = {}
     for name, reducer in info_reducers.items():
-        if not isinstance(name, str) or repr(reducer) not in INFO_REDUCERS:
+        if not isinstance(name, str) or repr(reducer) not in _INFO_REDUCERS:
             raise TypeError(
-                f"info_reducers must map names to one of {', '.join(INFO_REDUCERS)}, "
+                f"info_reducers must map names to one of {', '.join(_INFO_REDUCERS)}, "
                 f"got {name!r}: {reducer!r}."
             )
         by_path[tuple(name.split("/"))] = repr(reducer)
@@ -346,103 +357,110 @@ def _read_reducers(info_reducers: object) -> dict[Path, str]:
     return by_path
 
 
-def _read_envs(envs: object, num_envs: int, *, allow_rollout: bool) -> Array:
-    array = as_array("envs", envs)
-    if array.size and array.dtype.kind not in "iuO":
-        raise TypeError(
-            f"envs must hold env indexes as integers, got {describe(envs)}. "
-            "For a mask, pass np.flatnonzero(mask)."
-        )
-    if array.ndim != 1 and not (allow_rollout and array.ndim == 2):
-        allowed = "(n,) or (T, n)" if allow_rollout else "(n,)"
-        raise ValueError(f"envs must have shape {allowed} for n rows, got {array.shape}.")
-    outside = array[(array < 0) | (array >= num_envs)]
-    if len(outside):
-        raise ValueError(f"envs must be from 0 to num_envs - 1 = {num_envs - 1}, got {outside[0]}.")
-    ordered = np.sort(array)
-    later = ordered[..., 1:]
-    twice = later[later == ordered[..., :-1]]
-    if len(twice):
-        raise ValueError(f"envs has env {twice[0]} twice in one step. Give each step its own rows.")
-    return array.astype(np.intp, copy=False)
-
-
-def _read_flags(what: str, values: object, shape: Shape) -> Array:
-    """Return bools, or 0 and 1, as a bool array of `shape`."""
-    if type(values) is np.ndarray and values.dtype is _BOOL and values.shape == shape:
-        return values
-    # Stable-Baselines3 returns its infos where Gymnasium returns `truncated`.
-    if type(values) is list and values and isinstance(values[0], Mapping):
-        raise TypeError(f"{what} must hold bools, got a list of dicts. Pass it as infos=.")
-    array = _read_rows(what, values, shape)
-    flags = array.astype(np.bool_)
-    if np.count_nonzero(flags != array):
-        raise ValueError(f"{what} must hold bools, or 0 and 1, got {describe(values)}.")
-    return flags
-
-
-def _read_rows(what: str, values: object, shape: Shape) -> Array:
-    array = as_array(what, values)
-    if array.dtype.hasobject:  # Integers beyond int64.
-        array = as_floats(array)
-    if array.shape == shape:
-        return array
-    # With one env, (1, 1) is a rollout of one step and also a step with a last axis.
-    if array.shape == (*shape, 1) or (shape == (1, 1) and array.shape == (1,)):
-        return array.reshape(shape)
-    raise ValueError(
-        f"{what} must have shape {shape} or {(*shape, 1)}, with a row for each env or else for "
-        f"each index in envs=, got {array.shape}."
-    )
-
-
-def _read_rewards(reward: object, ended: Array, same_step: bool) -> Table:
-    if type(reward) is np.ndarray or children(reward) is None:
-        return {REWARD: _read_rows("reward", reward, ended.shape)}
-    if same_step and isinstance(reward, Mapping):
-        masks = [
-            _read_rows(f"reward {key!r}", values, ended.shape)
-            for key, values in reward.items()
-            if is_mask(key, reward)
-        ]
-        if masks and (ended & ~np.any(masks, axis=0)).any():
-            raise ValueError(
-                "reward has no terms for an env that has just ended. In same-step mode Gymnasium "
-                "puts them under infos['final_info']: take them from there, or use next-step mode."
-            )
-    return _read_terms(reward, (), ended.shape)
-
-
-def _read_terms(node: object, path: Path, shape: Shape) -> Table:
-    """The terms at or below `path`, with 0 where a mask says that an env did not give one."""
-    items = children(node)
-    if items is None:
-        return {("reward", path): _read_rows(f"reward {name_of(path)!r}", node, shape)}
-    check_depth(path)
-    branch = dict(items)
-    terms: Table = {}
-    for key, child in branch.items():
-        if child is None or is_mask(key, branch):
-            continue
-        below = _read_terms(child, (*path, plain_key(path, key)), shape)
-        if is_mask(f"_{key}", branch):
-            mask = _read_rows(f"reward '_{key}'", branch[f"_{key}"], shape)
-            below = {column: np.where(mask, array, 0.0) for column, array in below.items()}
-        terms |= below
-    return terms
-
-
-def _with_new_terms(table: Table, values: Table) -> Table:
-    """Return a table that also has a column for each term in `values`."""
-    old_paths = list(_terms_in(table))
-    new_paths = [path for path in _terms_in(values) if path not in old_paths]
-    paths = old_paths + new_paths
+def _add_terms(table: Table, values: Table) -> None:
+    """Give `table` a column for each new term, unless its name clashes with another."""
+    paths = _terms_in(table | values)
     if () in paths and len(paths) > 1:
         raise ValueError("reward must be a dict of terms on every step, or on none.")
-    names = Names()
-    names.claim([Key(("terms", *path), NUMBER) for path in old_paths], "on an earlier step")
-    names.claim([Key(("terms", *path), NUMBER) for path in new_paths], "on this step")
-    return table | {("reward", path): np.zeros(len(table[LENGTH])) for path in new_paths}
+    Names().claim([Key(("terms", *path), NUMBER) for path in paths], "on some step")
+    for column in values:
+        table.setdefault(column, np.zeros(len(table[_LENGTH])))
+
+
+def _play(
+    table: Table, values: Table, ended: Array, envs: Array | None, next_step: bool
+) -> Table | None:
+    """Take a step or a rollout in `table`, and return the episodes to report, if there are any.
+
+    The arrays of `values`, `ended` and `envs` all have the shape (rows,) or (steps, rows). With
+    `next_step`, the step after an episode's end is only a reset. A step of `envs` touches only
+    their rows, so that it costs no more among many others.
+    """
+    if ended.ndim > 1:
+        return _roll_out(table, values, ended, envs, next_step)
+    if envs is None:
+        return _step(table, values, ended, next_step)
+    order = envs.argsort()  # Episodes are reported in the order of their envs.
+    part = _take(table, envs[order])
+    ends = _step(part, _take(values, order), ended[order], next_step)
+    _put(table, envs[order], part)
+    if ends is not None:
+        ends[_POSITION] = order[ends[_POSITION]]  # From rows of `part` to rows of the call.
+    return ends
+
+
+def _roll_out(
+    table: Table, values: Table, ended: Array, envs: Array | None, next_step: bool
+) -> Table | None:
+    found = []
+    for time, flags in enumerate(ended):
+        values_now = {column: array[time] for column, array in values.items()}
+        envs_now = None if envs is None else envs[time]
+        ends = _play(table, values_now, flags, envs_now, next_step)
+        if ends is not None:
+            ends[_POSITION] += time * len(flags)
+            found.append(ends)
+    if not found:
+        return None
+    return {column: np.concatenate([ends[column] for ends in found]) for column in found[0]}
+
+
+def _step(table: Table, values: Table, ended: Array, next_step: bool) -> Table | None:
+    """Take one step of every row. Each column gets a new array, and the old ones stay whole."""
+    for column, totals in table.items():
+        if column in values:
+            table[column] = _EXTREMES.get(column[0], np.add)(totals, values[column])
+        elif column == _LENGTH:
+            table[column] = totals + _ONE
+        else:
+            table[column] = totals.copy()
+    lengths = table[_LENGTH]
+    done = ended.nonzero()[0]
+    if next_step and len(resetting := (lengths < _ONE).nonzero()[0]):
+        # A step that is only a reset counts for nothing and ends nothing, whatever it says.
+        _restart(table, resetting)
+        if np.count_nonzero(ended[resetting]):
+            done = done[lengths[done] > 0]
+    return _finish(table, done, next_step) if len(done) else None
+
+
+def _finish(table: Table, done: Array, next_step: bool) -> Table | None:
+    """End the episodes of the rows `done`, and return those that are within their quotas."""
+    reported = done
+    if _QUOTA in table:
+        reported = done[table[_QUOTA][done] > 0]
+        table[_QUOTA][reported] -= 1
+    ends = _take(table, reported)
+    ends[_POSITION] = reported
+    _restart(table, done)
+    if next_step:
+        table[_LENGTH][done] = -1
+    return ends if len(reported) else None
+
+
+def _take(table: Table, rows: Array) -> Table:
+    """A copy of some rows."""
+    return {column: totals[rows] for column, totals in table.items()}
+
+
+def _put(table: Table, rows: Array, part: Table) -> None:
+    """Write back what `_take` gave."""
+    for column, totals in part.items():
+        table[column][rows] = totals
+
+
+def _restart(table: Table, rows: Array) -> None:
+    """Start the episodes of `rows` afresh."""
+    for column, totals in table.items():
+        if column != _QUOTA:
+            totals[rows] = _STARTS.get(column[0], 0)
+
+
+def _results(reducer: str, totals: Array, counts: Array) -> Array:
+    """An info's result for each episode. If no step gave it, a sum is 0 and the rest are NaN."""
+    if reducer == "Sum()":
+        return totals
+    return np.where(counts, totals / counts if reducer == "Mean()" else totals, np.nan)
 
 
 def _terms_in(table: Table) -> dict[Path, Array]:
@@ -450,21 +468,21 @@ def _terms_in(table: Table) -> dict[Path, Array]:
 
 
 def _returns(ends: Table) -> Array:
-    if REWARD in ends:
-        return ends[REWARD]
-    return sum(_terms_in(ends).values(), np.zeros(len(ends[LENGTH])))
+    if _REWARD in ends:
+        return ends[_REWARD]
+    return sum(_terms_in(ends).values(), np.zeros(len(ends[_LENGTH])))
 
 
 def _records_by_env(
     ends: Table, envs: Array, truncated: Array, infos: InfoColumns | None
 ) -> dict[int, Record]:
     """A record of Python numbers for each episode of one step."""
-    rows = zip(_returns(ends).tolist(), ends[LENGTH].tolist(), truncated.tolist())
+    rows = zip(_returns(ends).tolist(), ends[_LENGTH].tolist(), truncated.tolist())
     records = [{"return": total, "length": steps, "truncated": flag} for total, steps, flag in rows]
     if infos is not None:
-        for at, record in zip(ends[POSITION].tolist(), records):
+        for at, record in zip(ends[_POSITION].tolist(), records):
             record["info"] = nest([(path, info[at]) for path, info in infos.items() if at in info])
-    if REWARD not in ends:
+    if _REWARD not in ends:
         terms = [(path, sums.tolist()) for path, sums in _terms_in(ends).items()]
         for index, record in enumerate(records):
             record["terms"] = nest([(path, sums[index]) for path, sums in terms])
@@ -473,18 +491,18 @@ def _records_by_env(
 
 def _joined_record(ends: Table, envs: Array, truncated: Array, infos: InfoColumns | None) -> Record:
     """One record, with an array in place of each number, and the last of each string."""
-    record: Record = {"return": _returns(ends), "length": ends[LENGTH], "truncated": truncated}
+    record: Record = {"return": _returns(ends), "length": ends[_LENGTH], "truncated": truncated}
     if infos is not None:
-        positions = ends[POSITION].tolist()
+        positions = ends[_POSITION].tolist()
         names = Names()
         joined = []
         for path, info in infos.items():
             values = [info[position] for position in positions if position in info]
             kinds = {STRING if cls is str else NUMBER for cls in set(map(type, values))}
-            keys = [Key(("info", *path), kind) for kind in sorted(kinds, reverse=True)]
-            names.claim(keys, "in one episode")
+            keys = [Key(("info", *path), kind) for kind in sorted(kinds)]
+            names.claim(keys, "in some episode")  # It raises if the episodes cannot be joined.
             joined.append((path, values[-1] if STRING in kinds else from_numbers(values)))
         record["info"] = nest(joined)
-    if REWARD not in ends:
+    if _REWARD not in ends:
         record["terms"] = nest(_terms_in(ends).items())
     return record

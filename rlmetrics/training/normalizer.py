@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import zlib
@@ -15,13 +14,13 @@ from rlmetrics._base.arrays import Array, Shape, Values, as_array
 from rlmetrics._base.checks import describe, real_number, whole_number
 from rlmetrics._base.shards import own_part
 from rlmetrics._engine import states
-from rlmetrics._engine.lock import Lock, watch_forks, watched
+from rlmetrics._engine.lock import Lock, watch_forks
 from rlmetrics._engine.states import decode, encode
 from rlmetrics.comm.collective import exchange
 from rlmetrics.comm.protocol import Communicator, resolve
 from rlmetrics.moments import Moments
 from rlmetrics.training import _copies, _running
-from rlmetrics.training._copies import Marks, Observed, Snapshot
+from rlmetrics.training._copies import marks_of, snapshots_of, with_marks
 from rlmetrics.training._process import refuse_under_launcher
 from rlmetrics.training._running import Operands
 from rlmetrics.trees import Path, leaves, name_of, nest
@@ -29,14 +28,11 @@ from rlmetrics.trees import Path, leaves, name_of, nest
 Observation = Values | Mapping[Any, Any]
 ObservationShape = SupportsIndex | Sequence[SupportsIndex] | Mapping[Any, Any]
 # Inside a Normalizer, an observation is a flat dict by path. One array has the empty path.
-ObservedByPath = dict[Path, Observed]
+MomentsByPath = dict[Path, Moments]
 
 # `shape` decides which of the two these are. A typed caller would have to narrow a union each time.
 MomentsOrDict: TypeAlias = Any
 ScalingOrDict: TypeAlias = Any
-
-# A pickle leaves out the first four. Those of rlmetrics 0.3 and earlier may have the others.
-_NOT_PICKLED = ("_lock", "_operands", "_origin", "_is_copied", "_scalings", "_inherited", "_blank")
 
 
 class Scaling(NamedTuple):
@@ -100,27 +96,25 @@ class Normalizer:
         self._center = bool(center)
         self._clip = math.inf if clip is None else real_number("clip", clip)
         self._eps = real_number("eps", eps)
-        self._loaded = False  # Whether a state was loaded since the last `sync`.
-        self._start(self._nothing(), self._nothing())
+        self._loaded = False  # Since the last `sync`, which checks that all ranks did, or none.
+        self._blank = {
+            path: Moments.of(np.empty((0, *sizes)), axis=0) for path, sizes in self._shapes.items()
+        }
+        self._start(self._blank, self._blank)
         self._lock = Lock("Normalizer")
         watch_forks(self)
 
-    def _nothing(self) -> ObservedByPath:
-        return {path: _copies.unmarked(_empty(shape)) for path, shape in self._shapes.items()}
-
-    def _start(self, shared: ObservedByPath, new: ObservedByPath) -> None:
-        """Use both, but hand on only `new`. From here on, copies know it by another origin."""
+    def _start(self, shared: MomentsByPath, new: MomentsByPath) -> None:
+        """Scale by both, and hand on only `new`, which copies know by a new origin."""
         self._origin = os.urandom(8).hex()
         self._operands: dict[Path, Operands] = {}  # A cache.
         self._shared = shared
         self._new = new
         self._is_copied = False
 
-    def _unshared(self) -> ObservedByPath:
-        """What is new, with a mark if a copy may have some of it."""
-        if not self._is_copied:
-            return self._new
-        return {path: _copies.marked(new, self._origin) for path, new in self._new.items()}
+    def _marked_new(self) -> MomentsByPath:
+        """`_new` as others get it: with a mark, if a copy may have some of it."""
+        return _copied(self._new, self._origin) if self._is_copied else self._new
 
     @property
     def moments(self) -> MomentsOrDict:
@@ -132,7 +126,7 @@ class Normalizer:
         [2.0, 20.0]
         """
         with self._lock:
-            return _like_observation(_as_moments(_together(self._shared, self._unshared())))
+            return _like_observation(_together(self._shared, self._marked_new()))
 
     @property
     def scaling(self) -> ScalingOrDict:
@@ -170,8 +164,9 @@ class Normalizer:
                 what = _subscript("x", path)
                 array = own_part(what, _look_up("x", x, path), self._comm, len(shape))
                 _check_shape(what, array, shape)
-                moments, marks, snapshots = self._new[path]
-                new[path] = Observed(_running.extended(moments, array), marks, snapshots)
+                old = self._new[path]
+                extended = _running.extended(old, array)
+                new[path] = with_marks(extended, marks_of(old), snapshots_of(old))
             self._operands = {}
             self._new = new
 
@@ -212,8 +207,9 @@ class Normalizer:
         operands = self._operands.get(path)
         if operands is None:
             with self._lock:
-                parts = self._shared[path].moments, self._new[path].moments
-                operands = _running.operands(*parts, self._eps, self._clip)
+                operands = _running.operands(
+                    self._shared[path], self._new[path], self._eps, self._clip
+                )
                 if not self._center:
                     operands.shift = np.zeros(operands.shift.shape)
                 self._operands[path] = operands
@@ -249,16 +245,15 @@ class Normalizer:
                         f"but {_like_observation(other)} on rank {rank}."
                     )
             states.check_same_history("Normalizer", histories)
-            shared = {
-                path: _copies.synced(part, [new[path] for new in unshared])
-                for path, part in self._shared.items()
-            }
-            self._start(shared, self._nothing())
+            # The marks of what is shared may differ between ranks, so they have no say here.
+            pooled = _merged(self._blank, unshared, known=self._blank)
+            self._start(_together(self._shared, pooled), self._blank)
             self._loaded = False
 
-    def _sync_message(self) -> tuple[dict[Path, Shape], object, ObservedByPath]:
-        fingerprints = {path: _fingerprint(part.moments) for path, part in self._shared.items()}
-        return self._shapes, (self._loaded, fingerprints), self._unshared()
+    def _sync_message(self) -> tuple[dict[Path, Shape], object, MomentsByPath]:
+        """The shapes, a history that must be the same on all ranks, and what is new."""
+        fingerprints = {path: _fingerprint(moments) for path, moments in self._shared.items()}
+        return self._shapes, (self._loaded, fingerprints), self._marked_new()
 
     def drain(self) -> MomentsOrDict:
         """Hand on what is new since the last `drain` or `sync`. It also stays in use here.
@@ -272,9 +267,9 @@ class Normalizer:
         (3, 0, 3)
         """
         with self._lock.not_nested():
-            new = self._unshared()
-            self._start(_together(self._shared, new), self._nothing())
-        return _like_observation(_as_moments(new))
+            new = self._marked_new()
+            self._start(_together(self._shared, new), self._blank)
+        return _like_observation(new)
 
     def merge(self, *partials: Moments | Mapping[Any, Any]) -> None:
         """Take in what workers have seen, as if by `update`. What a copy inherited counts once.
@@ -294,11 +289,8 @@ class Normalizer:
         3.0
         """
         drained = [self._read_moments("A partial", partial) for partial in partials]
-        new = {}
         with self._lock.not_nested():
-            for path, unshared in self._unshared().items():
-                known = _copies.joined(self._shared[path].marks, unshared.marks)
-                new[path] = _copies.merged(self._new[path], [each[path] for each in drained], known)
+            new = _merged(self._new, drained, known=_together(self._shared, self._marked_new()))
             self._operands = {}
             self._new = new
 
@@ -317,13 +309,16 @@ class Normalizer:
         (3.0, 6.0)
         """
         adopted = self._read_moments("moments", moments)
+        shared = {}
         with self._lock.not_nested():
-            own = self._unshared()
-            shared = {path: _copies.beside(whole, own[path]) for path, whole in adopted.items()}
+            for path, own in self._marked_new().items():
+                marks = marks_of(adopted[path])
+                rest = _copies.without(adopted[path], _copies.overlap(own, marks))
+                shared[path] = with_marks(rest, marks, {})
             self._operands = {}
             self._shared = shared
 
-    def _read_moments(self, argument: str, tree: object) -> ObservedByPath:
+    def _read_moments(self, argument: str, tree: object) -> MomentsByPath:
         by_path = {}
         for path, shape in self._shapes.items():
             what = _subscript(argument, path)
@@ -331,10 +326,10 @@ class Normalizer:
             if not isinstance(moments, Moments):
                 raise TypeError(f"{what} must be Moments, got {describe(moments)}.")
             if not moments._seen and not moments._shape:  # `Moments()` fits any shape.
-                moments = _empty(shape)
+                moments = self._blank[path]
             if moments._shape != shape:
                 raise ValueError(f"{what} must have shape {shape}, got {moments._shape}.")
-            by_path[path] = _observed(moments)
+            by_path[path] = moments
         return by_path
 
     def state_dict(self) -> dict[str, Any]:
@@ -351,11 +346,11 @@ class Normalizer:
         ('Normalizer', True)
         """
         with self._lock:
-            has_new = any(new.moments._seen for new in self._new.values())
+            has_new = any(new._seen for new in self._new.values())
             local = _encoded(self._new) if has_new else []
             shared = _encoded(self._shared)
             state = states.seal("Normalizer", self._comm, shared=shared, local=local, extra={})
-            if has_new:  # Whoever loads it has a copy, whose origin is the checksum.
+            if has_new:  # Whoever loads it has a copy, so note that these values count here.
                 checksum = state["checksum"]
                 self._new = {path: _copies.saved(new, checksum) for path, new in self._new.items()}
         return state
@@ -381,95 +376,49 @@ class Normalizer:
         """
         states.check("Normalizer", state)
         shared = _decoded(state["shared"])
-        shapes = {path: part.moments._shape for path, part in shared.items()}
+        shapes = {path: moments._shape for path, moments in shared.items()}
         if shapes != self._shapes:
             raise ValueError(
                 f"This state is for shape {_like_observation(shapes)}, "
                 f"not for {_like_observation(self._shapes)}."
             )
-        new = _decoded(state["local"]) or self._nothing()
+        new = _decoded(state["local"]) or self._blank
         checksum = state["checksum"]
         with self._lock.not_nested():
             for path, before in self._new.items():
-                if checksum in before.marks:  # Its own state, so it still knows its copies.
-                    shared[path] = self._shared[path]._replace(moments=shared[path].moments)
-                    earlier = new[path].moments
-                    new[path] = _copies.rolled_back(before, self._origin, checksum, earlier)
-                new[path] = _copies.marked(new[path], checksum)
-            if state["size"] == 1 < self._comm.size:
+                if checksum in marks_of(before):  # Its own state, so it still knows its copies.
+                    marks = marks_of(self._shared[path]) | {self._origin: new[path]._seen}
+                    shared[path] = with_marks(shared[path], marks, {})
+                    new[path] = _copies.rolled_back(before, checksum, new[path])
+            new = _copied(new, checksum)
+            if state["size"] == 1 < self._comm.size:  # All that one process saw is shared.
                 shared = _together(shared, new)
-                new = self._nothing()
+                new = self._blank
             else:
                 states.warn_if_inexact(state, self._comm, "sync")
-            self._start(shared, new if states.owns(state, self._comm) else self._nothing())
+            self._start(shared, new if states.owns(state, self._comm) else self._blank)
             self._loaded = True
 
+    def _before_fork(self) -> None:
+        self._is_copied = True
+
     def _after_fork(self) -> None:
-        self._start(self._shared, self._unshared())
+        self._start(self._shared, self._marked_new())
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             self._is_copied = True
-            state = vars(self) | {
-                "_shared": _as_moments(self._shared),
-                "_new": _as_moments(self._unshared()),
-            }
-        return {name: value for name, value in state.items() if name not in _NOT_PICKLED}
+            # The copy keeps `_origin` only until `__setstate__` has marked what it inherits.
+            return vars(self) | {"_lock": None, "_operands": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._lacks_comm = False  # Pickles of rlmetrics 0.3 and earlier do not say.
-        vars(self).update({name: state[name] for name in state if name not in _NOT_PICKLED})
-        shared = {path: _observed(moments) for path, moments in state["_shared"].items()}
-        new = {path: _observed(moments) for path, moments in state["_new"].items()}
-        if "_lacks_comm" not in state:  # Nor have they an origin, so their contents stand in.
-            origin = states.digest([_encoded(shared), _encoded(new)])
-            new = {path: _copies.marked(part, origin) for path, part in new.items()}
-        self._start(shared, new)
+        vars(self).update(state)
+        if "_origin" not in state:  # A pickle of rlmetrics 0.3 or earlier. Its contents name it.
+            self._origin = states.digest([_encoded(self._shared), _encoded(self._new)])
+            self._lacks_comm = False
+        self._start(self._shared, _copied(self._new, self._origin))
         self._lock = Lock("Normalizer")
         watch_forks(self)
-
-
-def _before_fork() -> None:
-    for owner in watched():
-        if isinstance(owner, Normalizer):
-            owner._is_copied = True
-
-
-if hasattr(os, "register_at_fork"):  # Windows cannot fork.
-    os.register_at_fork(before=_before_fork)
-
-
-class _MarkedMoments(Moments):
-    """The `Moments` that a Normalizer hands out if its copies may have some of their values."""
-
-    __slots__ = ("observed",)
-
-    def __init__(self, observed: Observed) -> None:
-        self.observed = observed
-        self._summary = observed.moments._summary
-        self._seen = observed.moments._seen
-        self._shape = observed.moments._shape
-
-    _from_parts = Moments._from_parts
-
-    def merge(self, other: Moments) -> Moments:
-        return _marked_moments(*_copies.merged(self.observed, [_observed(other)], {}))
-
-    def __reduce__(self) -> tuple[Any, Any]:
-        return _marked_moments, tuple(self.observed)
-
-
-def _marked_moments(moments: Moments, marks: Marks, snapshots: list[Snapshot]) -> Moments:
-    """Stored pickles call this by name."""
-    return _MarkedMoments(Observed(moments, marks, snapshots)) if marks else moments
-
-
-def _as_moments(by_path: ObservedByPath) -> dict[Path, Moments]:
-    return {path: _marked_moments(*observed) for path, observed in by_path.items()}
-
-
-def _observed(moments: Moments) -> Observed:
-    return moments.observed if isinstance(moments, _MarkedMoments) else _copies.unmarked(moments)
 
 
 def _read_shapes(shape: object) -> dict[Path, Shape]:
@@ -525,23 +474,35 @@ def _check_shape(what: str, array: Array, shape: Shape) -> None:
         )
 
 
-@functools.lru_cache(maxsize=64)
-def _empty(shape: Shape) -> Moments:
-    return Moments.of(np.empty((0, *shape)), axis=0)
+def _copied(new: MomentsByPath, origin: str) -> MomentsByPath:
+    return {path: _copies.copied(moments, origin) for path, moments in new.items()}
 
 
-def _together(shared: ObservedByPath, new: ObservedByPath) -> ObservedByPath:
+def _together(shared: MomentsByPath, new: MomentsByPath) -> MomentsByPath:
     return {path: _copies.together(shared[path], new[path]) for path in shared}
 
 
+def _merged(
+    first: MomentsByPath, others: Sequence[MomentsByPath], known: MomentsByPath
+) -> MomentsByPath:
+    return {
+        path: _copies.merged(moments, [other[path] for other in others], marks_of(known[path]))
+        for path, moments in first.items()
+    }
+
+
 def _fingerprint(moments: Moments) -> tuple[int, int]:
+    """It is equal on ranks that have shared the same."""
     # NaN has many bit patterns, and a saved state does not keep them apart.
     return moments._seen, zlib.crc32(np.nan_to_num(moments.mean).tobytes())
 
 
-def _encoded(by_path: ObservedByPath) -> list[dict[str, Any]]:
-    return [{"path": list(path), "moments": encode(part.moments)} for path, part in by_path.items()]
+def _encoded(by_path: MomentsByPath) -> list[dict[str, Any]]:
+    return [
+        {"path": list(path), "moments": encode(_copies.plain(moments))}
+        for path, moments in by_path.items()
+    ]
 
 
-def _decoded(entries: list[dict[str, Any]]) -> ObservedByPath:
-    return {tuple(entry["path"]): _copies.unmarked(decode(entry["moments"])) for entry in entries}
+def _decoded(entries: list[dict[str, Any]]) -> MomentsByPath:
+    return {tuple(entry["path"]): decode(entry["moments"]) for entry in entries}

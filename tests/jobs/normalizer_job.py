@@ -73,6 +73,12 @@ def on_fork():
     DRIVER.update([[100], [300]])
     check(DRIVER, fork_and_play)
 
+    other = rlm.Normalizer(1)
+    other.merge(*fork_and_play(0))
+    DRIVER.update([0])
+    with pytest.raises(ValueError, match="count twice"):
+        other.merge(DRIVER.drain())
+
 
 class Actor:
     def __init__(self, state):

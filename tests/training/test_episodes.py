@@ -8,7 +8,7 @@ import pytest
 
 import rlmetrics as rlm
 from tests.support import INF, NAN, assert_same, need, pickled
-from tests.training.test_normalizer import stored_by_release_0_3
+from tests.training.test_normalizer import modules_in_pickle, stored_by_release_0_3
 
 gym = need("gymnasium")
 
@@ -169,6 +169,15 @@ def test_same_step_mode_keeps_the_statistics_of_a_vector_wrapper():
     assert record["info"] == {"episode": {"r": 7}, "a": 1}
 
 
+@pytest.mark.parametrize("next_episode", [7, {"id": 7}])
+@pytest.mark.parametrize("final", [{}, {"episode": {"r": 2}}])
+def test_same_step_mode_leaves_out_what_a_reset_calls_its_episode(next_episode, final):
+    info = {"episode": next_episode, "final_info": final}
+    for infos in (info, [info]):
+        records = rlm.Episodes(1, autoreset="same_step").step([1], [True], infos=infos)
+        assert records[0]["info"] == final
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize("as_list", [False, True])
 def test_a_vector_wrappers_statistics_may_have_another_key(mode, as_list):
@@ -231,6 +240,14 @@ def test_a_pickle_of_release_0_3():
     }
     assert episodes.collect({}, np.ones((4, 3)))["length"].tolist() == [1, 1, 1]
     assert episodes.finished
+
+
+def test_a_pickle_names_no_private_module():
+    episodes = rlm.Episodes(
+        2, autoreset="next_step", limit=3, ignore=["a/*"], info_reducers={"x": rlm.Max()}
+    )
+    episodes.step({"term": [1, 2]}, [0, 1], infos={"x": np.ones(2)})
+    assert modules_in_pickle(episodes) == {b"rlmetrics.training.episodes"}
 
 
 def test_same_step_terms_that_lack_the_final_step_are_refused():
@@ -510,11 +527,12 @@ ROLLOUT = np.ones((3, 2))
         ("collect", {"envs": [[0, 1], [1, 0], [0, 0]]}, ValueError, "envs has env 0 twice"),
         ("collect", {"envs": [[0, 1], [1, 0]]}, ValueError, r"terminated must have shape \(2, 2"),
         ("collect", {"envs": [[[0, 1]]]}, ValueError, r"envs must have shape \(n,\) or \(T, n\)"),
-        ("collect", {"infos": [{}, {}, {}]}, TypeError, "infos of a rollout must be a dict"),
+        ("collect", {"infos": [{}, {}, {}]}, TypeError, "rollout"),
         ("collect", {"infos": {"a": {"b": np.ones(2)}}}, ValueError, r"infos\['a/b'\].*\(3, 2\)"),
+        ("collect", {"infos": {"a": ROLLOUT, "_a": np.ones(2, bool)}}, ValueError, "'_a'"),
         ("step", {"infos": [{}, 3], "envs": [1, 0]}, TypeError, r"infos\[1\]"),
         ("collect", {"infos": {"a": [[1, "x"]] * 3}, "envs": [1, 0]}, ValueError, "info/a"),
-        ("collect", {"infos": {"a": [[1, "x"]] * 3}}, ValueError, "'info/a' is a string"),
+        ("collect", {"infos": {"a": [[1, "x"]] * 3}}, ValueError, "'info/a'.* a string"),
         ("collect", {"infos": {"a": [[1, {"b": 1}]] * 3}}, ValueError, "'info/a' is a number"),
         ("collect", {"infos": {"a/b": 1, "a": {"b": 1}}}, ValueError, "the name 'info/a/b'"),
     ],

@@ -302,6 +302,20 @@ def test_in_any_order_an_observation_counts_once_or_the_merge_is_refused(seed):
             assert_has(normalizer, *every)
 
 
+@pytest.mark.parametrize("values", [[], [NAN], [NAN, 6]])
+def test_a_copy_of_one_number_may_bring_nothing_of_its_own(values):
+    driver = rlm.Normalizer(())
+    driver.update([1.0, 2.0])
+    worker = pickled(driver)
+    worker.update(values)
+    worker.adopt(driver.moments)
+    driver.merge(pickled(worker).drain())
+    wanted = rlm.Moments.of([1, 2, *values])
+    for got in (worker.moments, driver.moments):
+        assert_same([got.count, got.nans, got.mean], [wanted.count, wanted.nans, wanted.mean])
+        assert_same([got.var(), got.min], [wanted.var(), 1.0])
+
+
 def test_leaving_out_an_inheritance_keeps_the_digits():
     values = 1e9 + np.random.default_rng(0).normal(size=(100_200, 2)) * [1e-3, 0]
     driver = rlm.Normalizer(2)
@@ -383,11 +397,14 @@ def test_the_state_and_pickles_of_release_0_3():
         assert_same([arm.mean, speed.count, speed.var()], [np.array([4.0, 20]), 4, 5.0])
 
 
-def test_pickles_name_no_private_module():
+def modules_in_pickle(value):
+    return set(re.findall(rb"c(rlmetrics[\w.]*)\n", pickle.dumps(value, 2)))
+
+
+def test_a_pickle_names_no_private_module():
     worker = pickled(having(1, 2))
-    stored = pickle.dumps([worker, worker.moments, worker.drain()], 2)
-    modules = set(re.findall(rb"c(rlmetrics[\w.]*)\n", stored))
-    assert modules == {
+    worker([0, 0])
+    assert modules_in_pickle([pickled(worker), worker, worker.moments, worker.scaling]) == {
         b"rlmetrics.comm.protocol",
         b"rlmetrics.moments",
         b"rlmetrics.training.normalizer",
