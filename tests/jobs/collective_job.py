@@ -52,12 +52,12 @@ def check(comm):
 
 
 def check_pickle(comm):
-    """Rank 0's pickle takes the rank of whichever process loads it."""
+    """Rank 0's pickle takes the rank of whichever process loads it, and its values count once."""
     metrics = rlm.Metrics({"x": rlm.Sum()}, comm=comm)
     metrics.add({"x": 1})
     stored = comm.allgather(pickle.dumps(metrics))[0]
     twin = pickle.loads(stored)
-    assert (twin.state_dict()["rank"], twin.reduce()) == (comm.rank, {"x": comm.size})
+    assert (twin.state_dict()["rank"], twin.reduce()) == (comm.rank, {"x": 1})
     return stored
 
 

@@ -80,7 +80,7 @@ def check_gathering(comm, array):
     """Each rank sends all of a global array, so it must hold all of it."""
     if not is_read_whole(array):
         for items in (array, [array]):
-            with pytest.raises(TypeError, match="rank 0: items"):
+            with pytest.raises(TypeError, match=r"rank 0: .*(needs all of it|cannot be pickled)"):
                 rlm.allgather_flat(items, comm)
         return
     assert_same(np.array(rlm.allgather_flat(array)), TABLE)
