@@ -5,9 +5,11 @@ from __future__ import annotations
 import abc
 import codecs
 import contextlib
+import json
 import math
 import os
 import re
+import shutil
 import stat
 import warnings
 import zlib
@@ -19,7 +21,7 @@ import numpy as np
 
 from rlmetrics._base.checks import describe, whole_number
 from rlmetrics._engine.lock import Lock
-from rlmetrics.sinks._rows import Row, to_utf8, written_row
+from rlmetrics.sinks._rows import Row, as_cell, as_json, to_utf8, written_row
 from rlmetrics.trees import Tree
 
 LONGEST_LINE = 64 * 2**20
@@ -27,11 +29,14 @@ LINE_ENDS = (b"\r\n", b"\n", b"\r")
 
 # `Path` makes one slash of two. A single letter before the colon is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:[/\\]")
-_CHUNK = 2**16
+_CHUNK = 2**16  # How many bytes are copied at a time.
+_SLICE = 2**12  # How many items or characters of a value are measured at a time.
+_LONGEST_NUMBER = 32  # In bytes, with all that may stand around it.
 
-# A stretch of a file is a row with its step, something else such as a header (None), or the end of
-# a row that a kill has cut short.
-Label = int | Literal["torn"] | None
+# What some bytes of a log are: a row, by its step; the header; a last row that a kill has cut
+# short; or None for anything else, such as a comment.
+Label = int | Literal["header", "torn"] | None
+Line = tuple[int, bytes, str]  # Its number, its bytes and its text.
 
 
 class UnsafeLogError(ValueError):
@@ -73,21 +78,20 @@ class FileSink(abc.ABC):
     a call that is cut short at any point leaves nothing to repair: the next one looks again.
     """
 
-    _top = 0  # How many bytes come before the rows, which cannot be read without them.
-
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: Path | None = None  # Where rows go now, if the path is a folder.
         self._lock = Lock(type(self).__name__)
-        self._last_seen: dict[object, Contents] = {}  # At most one, under the file's status then.
+        # What the log last held, under the status that its file then had. Empty if not known.
+        self._last_seen: dict[object, Contents] = {}
 
     @abc.abstractmethod
-    def _stretches(self) -> Iterator[tuple[Path, int, int, Label]]:
-        """Yield the file, start, stop and label of each, and learn how to continue the log."""
+    def _scan(self) -> Iterator[tuple[Path, int, int, Label]]:
+        """Yield the file, start, stop and label of each part, and learn how to continue the log."""
 
     @abc.abstractmethod
     def _write(self, row: Row, step: int) -> None:
-        """Add a plain row to the log, which has been read."""
+        """Add a row of cells to the log, which has been read."""
 
     def __call__(self, row: Tree, step: SupportsInt) -> None:
         """Write one row. It has reached the operating system when the call returns.
@@ -112,7 +116,7 @@ class FileSink(abc.ABC):
         row = written_row(row)
         step = whole_number("step", step)
         with self._lock.not_nested():
-            before = self._mended()
+            before = self._drop_torn_row()
             inode_and_size = self._status()[:2]
             try:
                 self._write(row, step)
@@ -162,8 +166,8 @@ class FileSink(abc.ABC):
         if position and kept.end != position:
             kept, later = self._read(step)
         for file, spans in later.items():
-            _set_aside(file, spans, self._top)
-        self._mended()  # A torn row gets a file of its own, so that the other one can be read.
+            _set_aside(file, spans, self._header_end)
+        self._drop_torn_row()  # It gets a file of its own, so that the other one can be read.
 
     def _contents(self) -> Contents:
         """Return what the log holds now. A `Logger` asks too, to know whether a row has arrived."""
@@ -173,12 +177,12 @@ class FileSink(abc.ABC):
                 self._last_seen = {status: self._read(math.inf)[0]}
             return self._last_seen[status]
 
-    def _mended(self) -> Contents:
-        """As `_contents`, once a torn last row is out of the way."""
+    def _drop_torn_row(self) -> Contents:
+        """Set aside a last row that is not whole, and return what the log holds then."""
         contents = self._contents()
         if contents.torn is None:
             return contents
-        dropped = _set_aside(self._path, [contents.torn], self._top)
+        dropped = _set_aside(self._path, [contents.torn], self._header_end)
         warnings.warn(
             f"The last row of {self._path} is not whole, as if a run was killed while writing it, "
             f"or a quote was left open. It has been moved to {dropped.name}.",
@@ -195,19 +199,22 @@ class FileSink(abc.ABC):
         greatest_step = -1
         torn = None
         later: dict[Path, list[range]] = {}
-        for file, start, stop, step in self._stretches():
-            if step is None:
+        self._header_end = 0  # The bytes before it go with any rows that are set aside.
+        for file, start, stop, label in self._scan():
+            if label is None:
                 continue
-            if step == "torn":
+            if label == "header":
+                self._header_end = stop
+            elif label == "torn":
                 torn = range(start, stop)
-            elif step > last_step or end == position:
+            elif label > last_step or end == position:
                 spans = later.setdefault(file, [])
                 if spans and spans[-1].stop == start:  # Joined, so that a long log needs few.
                     start = spans.pop().start
                 spans.append(range(start, stop))
             else:
-                end = end.after(step)
-                greatest_step = max(greatest_step, step)
+                end = end.after(label)
+                greatest_step = max(greatest_step, label)
         return Contents(end, greatest_step, torn), later
 
     def _status(self) -> tuple[int, ...]:
@@ -239,9 +246,9 @@ class TextSink(FileSink):
 
     @abc.abstractmethod
     def _parse(self) -> Iterator[tuple[bytes, Label]]:
-        """Cut the whole file into stretches."""
+        """Yield all the bytes of the file, part by part, each with its label."""
 
-    def _stretches(self) -> Iterator[tuple[Path, int, int, Label]]:
+    def _scan(self) -> Iterator[tuple[Path, int, int, Label]]:
         ends = set()
         last_end = b"\n"
         start = 0
@@ -252,11 +259,11 @@ class TextSink(FileSink):
             yield self._path, start, start + len(data), label
             start += len(data)
         self._line_end = next((end for end in LINE_ENDS if end in ends), b"\n")
-        # What the last line lacks of it.
+        # What must go before the next row, if the last line has no end or only half of CRLF.
         self._missing_end = b"" if b"\n" in last_end else self._line_end.removeprefix(last_end)
 
-    def _lines(self) -> Iterator[tuple[int, bytes, str]]:
-        """Yield each line's number, bytes and text. A missing file or a pipe has none."""
+    def _lines(self) -> Iterator[Line]:
+        """Yield each line. A missing file or a pipe has none."""
         if not self._path.is_file():
             return
         # Latin-1 maps bytes one to one, and lets the io module find all three kinds of line end.
@@ -301,16 +308,28 @@ def check_line_size(size: int) -> None:
 
 
 def check_row_size(row: Row) -> None:
-    """Refuse a row whose large values alone overfill a line, before their text takes memory."""
-    size = 0
-    for value in row.values():
-        if isinstance(value, str):
-            size += len(value)
-        elif isinstance(value, np.ndarray) and value.size > _CHUNK:
-            for start in range(0, value.size, _CHUNK):
-                size += len(str(value.flat[start : start + _CHUNK].tolist()))
+    """Refuse a row that could overfill a line of either format, before its text takes memory."""
+    size = _LONGEST_NUMBER * len(row)
+    for value in ["".join(row), *row.values()]:
+        if type(value) is not float:
+            for more in _sizes(as_cell(value)):
+                size += more
                 check_line_size(size)
-    check_line_size(size)
+
+
+def _sizes(cell: Any) -> Iterator[int]:
+    """Yield the most bytes that each slice of a cell may take."""
+    if isinstance(cell, np.ndarray):
+        yield 2 * np.cumprod(cell.shape[:-1]).sum()  # The brackets.
+        if cell.size <= _SLICE:  # Too few to be worth measuring.
+            yield _LONGEST_NUMBER * cell.size
+            return
+        cell = cell.flat
+    if isinstance(cell, str | list | np.flatiter):
+        for start in range(0, len(cell), _SLICE):
+            text = json.dumps(as_json(cell[start : start + _SLICE]))
+            # A CSV doubles each quote, and may put an apostrophe before a sign.
+            yield len(text) + sum(map(text.count, '"=+-@'))
 
 
 def line_end_of(data: bytes) -> bytes:
@@ -394,20 +413,20 @@ def write_whole(path: Path, chunks: Iterable[bytes], log: Path) -> None:
             with contextlib.suppress(OSError, AttributeError):
                 os.chown(temporary, owner, model.st_gid)
         with contextlib.suppress(OSError):
-            os.chmod(temporary, stat.S_IMODE(model.st_mode))
+            shutil.copymode(log, temporary)
         move(temporary, path)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
 
 
-def _set_aside(log: Path, spans: list[range], top: int) -> Path:
-    """Cut spans of bytes out of a log, once they are safe below its `top` in a new file."""
+def _set_aside(log: Path, spans: list[range], header_end: int) -> Path:
+    """Cut spans of bytes out of a log, once they are safe below its header in a new file."""
     size = log.stat().st_size
     starts = [0, *(span.stop for span in spans)]
     stops = [*(span.start for span in spans), size]
     dropped = free_dropped_path(_unlisted(log))
-    write_whole(dropped, _read_spans(log, [range(top), *spans]), log)
+    write_whole(dropped, _read_spans(log, [range(header_end), *spans]), log)
     try:
         write_whole(log, _read_spans(log, map(range, starts, stops)), log)
     except BaseException:

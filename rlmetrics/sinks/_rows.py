@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
+from collections.abc import Collection
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -13,9 +15,10 @@ from rlmetrics._base.arrays import Array, check_list_depth, snapshot
 from rlmetrics.trees import Tree, by_name, leaves
 
 Row = dict[str, Any]
-Cell = float | str | Array | None  # A value as a table or a chart takes it.
+Cell = float | str | Array | list[Any] | None  # A value as the built-in sinks take it.
 
 _SIMPLE = frozenset({float, int, bool, str, type(None)})
+_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+(?=>)")  # As in `<Image object at 0x7f3a>`.
 
 
 @runtime_checkable
@@ -57,11 +60,11 @@ def plain_row(tree: Tree) -> Row:
 
 
 def written_row(tree: Tree) -> Row:
-    """Return a plain row under the names that a built-in sink writes."""
-    row = plain_row(tree)
-    if "step" not in row:
-        return row
-    return {"metrics/step" if name == "step" else name: value for name, value in row.items()}
+    """Return a row of cells, under the names that a built-in sink writes."""
+    return {
+        "metrics/step" if name == "step" else name: as_cell(value)
+        for name, value in plain_row(tree).items()
+    }
 
 
 def _plain_value(name: str, leaf: object) -> object:
@@ -107,49 +110,55 @@ def _copy_value(value: Any) -> object:
     return value
 
 
-def is_cell(value: object) -> bool:
-    """Tell a number, text, None or an array of numbers from all else."""
-    if not isinstance(value, np.ndarray):
-        return type(value) in _SIMPLE
-    if value.dtype.kind == "O":  # This is how integers too large for int64 are kept.
-        return all(type(item) is int for item in value.flat)
-    return value.dtype.kind in "biuf"
+def as_cell(value: Any) -> Any:
+    """Let a number, text, None or an array of numbers through, and make JSON types of all else."""
+    if type(value) in _SIMPLE:
+        return value
+    # An array of objects is how integers too large for int64 are kept.
+    if isinstance(value, np.ndarray) and (
+        value.dtype.kind in "biuf" or all(type(item) is int for item in value.flat)
+    ):
+        return value
+    return as_json(value)
 
 
-def as_cell(value: Any) -> Cell:
-    """Return a plain value as a cell. Any other list becomes JSON, and an object its text."""
-    cell: Cell = value if is_cell(value) else as_json(value)
-    if isinstance(cell, list):
-        return json.dumps(cell, ensure_ascii=False)
-    return cell
+def squeezed(cell: Any) -> Any:
+    """In a table, an array of one element is that number."""
+    return cell.item() if isinstance(cell, np.ndarray) and cell.size == 1 else cell
 
 
-def as_table_cell(value: object) -> Cell:
-    """As `as_cell`, but an array of one element becomes that number."""
-    cell = as_cell(value)
-    if isinstance(cell, np.ndarray) and cell.size == 1:
-        return as_cell(cell.item())
-    return cell
+def json_text(cell: Cell) -> str:
+    """Return a list or an array as the text of one cell."""
+    return json.dumps(as_json(cell), ensure_ascii=False)
 
 
-def as_json(value: object, depth: int = 0) -> Any:
-    """Return a value in the types of strict JSON. An object that has none becomes its text."""
+def as_json(value: Any, depth: int = 0) -> Any:
+    """Return a value in the types of strict JSON."""
     check_list_depth("A value", depth)
     if not isinstance(value, list | tuple | np.ndarray):
         value = _plain_value("a list", value)
-    if isinstance(value, np.ndarray):
-        if value.dtype.kind in "biuf" and np.isfinite(value).all():
-            return value.tolist()
-        return as_json(value.tolist(), depth)
-    if isinstance(value, list | tuple):
-        return [as_json(item, depth + 1) for item in value]
-    if isinstance(value, dict):
-        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else json.dumps(value)
     if type(value) in _SIMPLE:
         return value
-    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and np.isfinite(value).all():
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [as_json(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
+    return as_json(_contents_or_text(value), depth)
+
+
+def _contents_or_text(value: Any) -> object:
+    """Return what stands for an object in a log. It is the same in a run that has resumed."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if isinstance(value, Collection) and hasattr(value, "to_numpy"):
+        return value.to_numpy()  # The text of a data frame leaves most of its rows out.
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else _ADDRESS.sub("", str(value))
 
 
 def to_utf8(text: str) -> bytes:

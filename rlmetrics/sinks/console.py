@@ -16,7 +16,7 @@ from rlmetrics._base.arrays import as_float
 from rlmetrics._base.checks import describe, whole_number
 from rlmetrics._engine import states
 from rlmetrics.moments import Moments
-from rlmetrics.sinks._rows import Cell, Row, as_table_cell, written_row
+from rlmetrics.sinks._rows import Cell, Row, json_text, squeezed, written_row
 from rlmetrics.trees import Tree
 
 _BAR_WIDTH = 20
@@ -141,7 +141,7 @@ def _encodable(text: str, encoding: str) -> str:
 
 def _format_table(row: Row) -> list[str]:
     """Return first the names without a prefix, and then each prefix with its names below it."""
-    texts = {name: _format_cell(name, as_table_cell(value)) for name, value in row.items()}
+    texts = {name: _format_cell(name, squeezed(cell)) for name, cell in row.items()}
     groups: dict[str, list[tuple[str, str]]] = {"": []}
     for name, text in _join_stats(texts).items():
         prefix, slash, rest = name.partition("/")
@@ -183,6 +183,8 @@ def _format_cell(name: str, cell: Cell) -> str:
         moments = Moments.of(cell)
         mean, low, high = map(_format_number, (moments.mean, moments.min, moments.max))
         return f"array {cell.shape}: mean {mean}, min {low}, max {high}"
+    if isinstance(cell, list):
+        return _shown(json_text(cell))
     if cell is None or isinstance(cell, bool | str):
         return _shown(str(cell)) or '""'
     if _BYTE_COUNT.fullmatch(name) and math.isfinite(count := as_float(cell)):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import decimal
+import functools
 import importlib.util
 import itertools
-import json
 import os
 import re
+import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from rlmetrics.sinks._files import (
     LINE_ENDS,
     LONGEST_LINE,
     Label,
+    Line,
     TextSink,
     append,
     check_line_size,
@@ -25,27 +27,35 @@ from rlmetrics.sinks._files import (
     line_end_of,
     write_whole,
 )
-from rlmetrics.sinks._rows import Row, as_json, as_table_cell, to_utf8
+from rlmetrics.sinks._rows import Cell, Row, json_text, squeezed, to_utf8
 
-# The csv module's limit on a cell belongs to the whole process, and a vector needs a higher one.
-# So this is an instance of its parser that no one else uses.
+# A vector needs a longer cell than `csv` reads by default. Its only setting for that belongs to the
+# whole process, where raising it even for a moment would race with other threads. Each instance of
+# the module has its own, so this is one that no one else uses.
 _SPEC: Any = importlib.util.find_spec("_csv")
 _csv: Any = importlib.util.module_from_spec(_SPEC)
 _SPEC.loader.exec_module(_csv)
 _csv.field_size_limit(LONGEST_LINE)
 
-_SEPARATORS = ",;\t|"
 _MOST_TITLES = 100
 # It stands for half a character, and for NUL, which a power cut leaves and Python 3.10 refuses.
 _DAMAGE = "\ufffd"
 
-_COMMENT = re.compile(rb"(?:\xef\xbb\xbf)?#(?![,;\t|])[^\r\n]*\s*")  # A column may be called "#".
-_ROW_OF_NUMBERS = re.compile(rb"[0-9.eE+-]+(?:[,;\t|] *[0-9.eE+-]+){1,1000}\s*")
+# The header is the first line with a cell "step", and the separator is the one beside that cell.
+# It may have capitals only as the first, or TensorBoard's export, "Wall time,Step,Value", would
+# pass for ours.
+_STEP_FIRST = re.compile(r'[ "]*(?i:step)[ "]*(?:(?P<separator>[,;\t|])|\s*$)')
+_STEP_LATER = re.compile(r'(?P<separator>[,;\t|])[ "]*step[ "]*(?:(?P=separator)|\s*$)')
+_COMMENT = re.compile(r"#(?![,;\t|])")  # A column may be called "#".
+_BLANK = re.compile(r'[\s,;|"]*')
+_ROW_OF_NUMBERS = re.compile(r"[0-9.eE+-]+(?:[,;\t|] *[0-9.eE+-]+){1,1000}\s*")
+
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 _FRACTION = re.compile(r"\s*[+-]?[0-9]*(?P<mark>[.,])[0-9]+(?:[eE][+-]?[0-9]+)?\s*")
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")  # One, or a thousand?
 # A spreadsheet may save 1000000 as 1000000.00 or 1E+06.
 _STEP = re.compile(r"[+-]?[0-9]{1,4000}(?:\.0*)?|[0-9](?:\.[0-9]{0,99})?[eE]\+?[0-9]{1,2}")
+_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 
 _SIGN = "[=+\\-@\uff1d\uff0b\uff0d\uff20]"  # What starts a formula, with the full-width forms.
 # Apostrophes are part of each match, so that two texts never become one.
@@ -56,122 +66,78 @@ _PLAIN_LINE = r"(?<=[\r\n])'* *[+-][\w .,]*(?:[\r\n]|\Z)"
 _BEFORE_FORMULA = rf"""(?!{_PLAIN_LINE})(?='*(?:[^\S\t\r\n]|")*{_SIGN})"""
 
 
-class _Line(NamedTuple):
+class _Record(NamedTuple):
     """A line of the file, or several where a cell in quotes holds line ends."""
 
     number: int
     data: bytes
-    cells: list[str]  # There are none if a quote is out of place or left open.
+    cells: list[str]
     is_torn: bool
-
-    def is_note(self, *, or_comment: bool = True) -> bool:
-        """Tell a blank line, a row of empty cells or a comment from a title, a header or a row."""
-        if or_comment and not self.is_torn and _COMMENT.fullmatch(self.data):
-            return True
-        return bool(self.cells) and not any(map(str.strip, self.cells))
-
-    def step_column(self) -> int | None:
-        """Return the column of the step, if this line can be a header."""
-        if self.is_torn or self.is_note() or not self.cells:
-            return None
-        if "step" in self.cells:
-            return self.cells.index("step")
-        names = [cell.strip() for cell in self.cells]
-        # Only there, or TensorBoard's export, "Wall time,Step,Value", would pass for ours.
-        names[0] = names[0].lower()
-        return names.index("step") if "step" in names else None
-
-    def has_in_quotes(self, cell: str) -> bool:
-        return to_utf8(_quote(cell)) in self.data
 
 
 class _Table:
     """The form of a file: its separator, its columns and their decimal marks."""
 
-    def __init__(self, separator: str, header: _Line, step_column: int) -> None:
+    def __init__(self, separator: str, names: list[str], header: bytes = b"") -> None:
         self.separator = separator
-        self.step_column = step_column
-        self.names = header.cells.copy()  # As the file spells them.
-        self.names[step_column] = "step"  # A metric called "Step" needs a column of its own.
-        self.marks: dict[int, str] = {}
+        self.names = names  # As the file spells them, but for the step's.
+        self.step_column = names.index("step")
+        self.marks: dict[str, str] = {}
         # A name that someone typed with spaces for looks, or without our apostrophe, serves for
-        # the one that we would have written.
+        # the one that we would have written. Spaces inside quotes belong to the name.
         self.stand_ins = {}
-        for name in self.names:
+        for name in names:
             ours = _guard(name.strip(), separator)
-            if ours != name and not name.startswith("'") and not header.has_in_quotes(name):
+            if ours not in names and name[:1] != "'" and to_utf8(_quote(name)) not in header:
                 self.stand_ins[ours] = name
-        self._last_columns: dict[tuple[str, ...], list[int]] = {}  # Under the last row's keys.
 
-    def is_row(self, line: _Line) -> bool:
-        # Unless the step comes first, a "#" may just as well start a row's first cell.
-        return not line.is_note(or_comment=self.step_column == 0)
-
-    def learn_marks(self, line: _Line) -> None:
-        """Note the decimal mark of each column that has its first fraction on this line."""
-        if self.separator == "," and b'"' not in line.data:  # A decimal comma would need quotes.
+    def learn_marks(self, record: _Record) -> None:
+        """Note the decimal mark of each column that has its first fraction in this row."""
+        if self.separator == "," and b'"' not in record.data:  # A decimal comma would need quotes.
             return
-        for column, cell in enumerate(line.cells):
-            match = column not in self.marks and _FRACTION.fullmatch(cell)
-            if not match or _THOUSANDS.fullmatch(cell):
-                continue
-            # Between other separators, quotes mean text, unless even the step has them.
-            is_text = self.separator != "," and line.has_in_quotes(cell)
-            if not is_text or line.has_in_quotes(line.cells[self.step_column]):
-                self.marks[column] = match["mark"]
+        for name, cell in zip(self.names, record.cells):
+            match = name not in self.marks and _FRACTION.fullmatch(cell)
+            if match and not _THOUSANDS.fullmatch(cell):
+                self.marks[name] = match["mark"]
 
-    def place(self, keys: tuple[str, ...]) -> tuple[list[int], list[str]]:
-        """Return the column of each key, and the names that the header must gain first."""
-        if keys in self._last_columns:
-            return self._last_columns[keys], []
-        spellings: dict[str, None] = {}
-        for key in keys:
-            name = _guard(to_utf8(key).decode().replace("\0", _DAMAGE), self.separator)
-            while name in spellings:  # Only keys that UTF-8 cannot hold can meet.
+    def format_row(self, row: Row, step: int) -> tuple[str, list[str]]:
+        """Return the line of a row, and the names that the header must gain first."""
+        cells: Row = {"step": step}
+        for key, cell in row.items():
+            name = _column_name(key, self.separator)
+            while name in cells:  # Only keys that UTF-8 cannot hold can meet.
                 name += "\\"
-            spellings[name] = None
-        known = {name: column for column, name in enumerate(self.names)}
-        columns = []
-        new_names: list[str] = []
-        for name in spellings:
-            stand_in = self.stand_ins.get(name, name)
-            if name in known:
-                columns.append(known[name])
-            elif stand_in not in spellings:
-                columns.append(known[stand_in])
-            else:
-                columns.append(len(self.names) + len(new_names))
-                new_names.append(name)
-        if not new_names:
-            self._last_columns = {keys: columns}
-        return columns, new_names
+            cells[name] = cell
+        for ours, theirs in self.stand_ins.items():
+            if ours in cells and theirs not in cells and ours not in self.names:
+                cells[theirs] = cells.pop(ours)
+        texts = [self._format_cell(name, cells.pop(name, None)) for name in self.names]
+        texts += [self._format_cell(name, cell) for name, cell in cells.items()]
+        return self.separator.join(texts), list(cells)
 
     def format_name(self, name: str) -> str:
-        # Spaces around a name go in quotes, to tell them from those that someone typed for looks.
         return _quote(name) if name != name.strip() else self._format_text(name)
 
-    def format_value(self, value: object, column: int) -> str:
-        cell = value if type(value) is float else as_table_cell(value)
-        if cell is None:
-            return ""
-        if isinstance(cell, str):
-            return self._format_text(_guard(cell, self.separator))
-        if isinstance(cell, np.ndarray):
-            return self._format_text(json.dumps(as_json(cell)))
-        text = repr(cell).replace(".", self.marks.get(column) or self._usual_mark())
-        return _quote(text) if self.separator in text else text
+    def _format_cell(self, name: str, cell: Cell) -> str:
+        cell = squeezed(cell)
+        if isinstance(cell, float | int):
+            text = repr(cell).replace(".", self.marks.get(name) or self._usual_mark())
+            return _quote(text) if self.separator in text else text
+        if isinstance(cell, list | np.ndarray):
+            # An apostrophe outside its strings, as before a negative number, would spoil the JSON.
+            text = _JSON_STRING.sub(lambda match: _guard(match[0], self.separator), json_text(cell))
+            return self._format_text(text)
+        return "" if cell is None else self._format_text(_guard(cell, self.separator))
 
     def _usual_mark(self) -> str:
         if self.separator == ",":  # Here "1,5" may be text, so it speaks only for its own column.
             return "."
-        # Spreadsheets pair semicolons with decimal commas.
-        return next(iter(self.marks.values()), "," if self.separator == ";" else ".")
+        if self.marks:
+            return statistics.mode(self.marks.values())
+        return "," if self.separator == ";" else "."  # As spreadsheets pair them.
 
     def _format_text(self, text: str) -> str:
-        sets_the_mark = self.separator != "," and _FRACTION.fullmatch(text)
-        if sets_the_mark or self.separator in text or _NEEDS_QUOTES.search(text):
-            return _quote(text)
-        return text
+        return _quote(text) if self.separator in text or _NEEDS_QUOTES.search(text) else text
 
 
 class CSV(TextSink):
@@ -201,20 +167,16 @@ class CSV(TextSink):
 
     def _write(self, row: Row, step: int) -> None:
         check_row_size(row)
-        table = self._table or _Table(",", _Line(0, b"", ["step"], False), step_column=0)
-        columns, new_names = table.place(tuple(row))
-        cells = [""] * (len(table.names) + len(new_names))
-        cells[table.step_column] = str(step)
-        for column, value in zip(columns, row.values()):
-            cells[column] = table.format_value(value, column)
-        line = self._encode(table.separator.join(cells))
+        table = self._table or _Table(",", ["step"])
+        text, new_names = table.format_row(row, step)
+        line = self._encode(text)
         added = "".join(table.separator + table.format_name(name) for name in new_names)
         if self._table is None:
             self._begin(self._encode(f"step{added}") + line)
         elif not new_names:
             self._append(line)
         elif self._path.is_file():
-            lines = self._widened(table, added, len(cells))
+            lines = self._widened(added, table.separator * len(new_names))
             write_whole(self._path, itertools.chain(lines, [self._missing_end, line]), self._path)
             self._missing_end = b""
         else:
@@ -232,117 +194,105 @@ class CSV(TextSink):
             append(temporary, lines)
             os.replace(temporary, self._path)
 
-    def _widened(self, table: _Table, added: str, width: int) -> Iterator[bytes]:
-        """Copy the file byte for byte, with `added` in its header and empty cells in each row."""
-        is_below = False
-        for line in self._split(table.separator):
-            more = ""
-            if is_below and table.is_row(line):
-                more = table.separator * (width - len(line.cells))
-            elif not is_below and line.step_column() is not None:
-                more = added
-                is_below = True
-            data = line.data.rstrip(b"\r\n") + to_utf8(more) + line_end_of(line.data)
-            check_line_size(len(data))
+    def _widened(self, header_end: str, row_end: str) -> Iterator[bytes]:
+        """Copy the file byte for byte, with more at the end of its header and of each row."""
+        for data, label in self._parse():
+            if label is not None:
+                more = header_end if label == "header" else row_end
+                data = data.rstrip(b"\r\n") + to_utf8(more) + line_end_of(data)
+                check_line_size(len(data))
             yield data
 
     def _parse(self) -> Iterator[tuple[bytes, Label]]:
-        self._table = table = self._find_table()
-        self._top = 0
-        if table is None:
-            for line in self._split(","):
-                yield line.data, None if line.is_note() else self._torn_header(line)
-            return
-        lines = self._split(table.separator)
-        for line in lines:
-            self._top += len(line.data)
-            yield line.data, None
-            if line.step_column() is not None:
-                break
-        for line in lines:
-            yield line.data, self._read_row(line, table) if table.is_row(line) else None
-
-    def _find_table(self) -> _Table | None:
-        """Find the first line that has a step column under any separator, and best as its first."""
-        headers = []
-        for order, separator in enumerate(_SEPARATORS):
-            lines = itertools.filterfalse(_Line.is_note, self._split(separator))
-            for line in itertools.islice(lines, _MOST_TITLES + 1):
-                column = line.step_column()
-                if column is not None:
-                    headers.append((line.number, column, order, line))
-                is_too_late = headers and line.number >= headers[-1][0]
-                if is_too_late or _ROW_OF_NUMBERS.fullmatch(line.data):
+        titles = []
+        lines = self._lines()
+        for number, data, text in lines:
+            if _COMMENT.match(text) or _BLANK.fullmatch(text):
+                pass
+            elif match := _STEP_FIRST.match(text) or _STEP_LATER.search(text):
+                from_here = itertools.chain([(number, data, text)], lines)
+                yield from self._parse_table(from_here, match["separator"] or ",")
+                return
+            else:
+                titles.append(f"line {number}, {text[:60].strip()!r}")
+                if len(titles) > _MOST_TITLES or _ROW_OF_NUMBERS.fullmatch(text):
                     break
-        if not headers:
-            return None
-        _, column, order, line = min(headers)
-        table = _Table(_SEPARATORS[order], line, column)
-        for name, following in itertools.pairwise(sorted(table.names)):
+            yield data, None
+        if titles:
+            cause = f"none of its columns is 'step', in {titles[0]}, or in a header below it"
+            raise self._refusal(cause, "If a column holds the steps, call it 'step'")
+        self._table = None
+
+    def _parse_table(self, lines: Iterator[Line], separator: str) -> Iterator[tuple[bytes, Label]]:
+        header = next(self._records(lines, separator))
+        table = _Table(separator, self._read_names(header), header.data)
+        yield header.data, "header"
+        # Unless the step comes first, a "#" may just as well start a row's first cell.
+        for record in self._records(lines, separator, has_comments=table.step_column == 0):
+            yield record.data, self._read_row(record, table)
+        self._table = table
+
+    def _read_names(self, header: _Record) -> list[str]:
+        names = header.cells
+        if "step" not in names:
+            bare_names = [name.strip() for name in names]
+            bare_names[0] = bare_names[0].lower()
+            if "step" not in bare_names:
+                raise self._refusal(f"line {header.number} has a quote out of place")
+            # A metric called "Step" will need a column of its own.
+            names[bare_names.index("step")] = "step"
+        for name, following in itertools.pairwise(sorted(names)):
             if name == following and name.strip():  # Several columns may have no name.
                 raise self._refusal(f"its header has the column {name!r} twice", "Rename one")
-        return table
+        return names
 
-    def _torn_header(self, line: _Line) -> Label:
-        """Refuse a line of a file with no header, unless a kill could have left it of ours."""
-        may_be_torn = line.is_torn or not line.data.endswith(LINE_ENDS)
-        if may_be_torn and b"step,".startswith(line.data.strip(b"\0")[:5]):
-            return "torn"
-        start = line.data[:60].decode("utf-8-sig", "replace").strip()
-        if not line.cells:
-            raise self._refusal(f"line {line.number}, {start!r}, has a quote out of place")
-        raise self._refusal(
-            f"none of its columns is 'step', in line {line.number}, {start!r}, or in a header "
-            "below it",
-            "If a column holds the steps, call it 'step'",
-        )
-
-    def _read_row(self, line: _Line, table: _Table) -> Label:
+    def _read_row(self, record: _Record, table: _Table) -> Label:
+        number, data, cells, is_torn = record
         width = len(table.names)
-        if line.is_torn or (len(line.cells) < width and not line.data.endswith(LINE_ENDS)):
+        if not is_torn and not any(map(str.strip, cells)):
+            return None
+        if is_torn or (len(cells) < width and not data.endswith(LINE_ENDS)):
             return "torn"
-        if not line.cells:
-            raise self._refusal(f"line {line.number} has a quote out of place")
-        if len(line.cells) > width:
-            cause = f"line {line.number} has {len(line.cells)} cells, but the header has {width}"
-            raise self._refusal(cause)
-        text = line.cells[table.step_column].strip() if table.step_column < len(line.cells) else ""
+        if len(cells) > width:
+            raise self._refusal(f"line {number} has {len(cells)} cells, but the header has {width}")
+        text = cells[table.step_column].strip() if table.step_column < len(cells) else ""
         step = _parse_step(text, table.separator)
         if step is None:
             raise self._refusal(
-                f"the step on line {line.number} is {text[:40]!r}, not a whole number",
+                f"the step on line {number} is {text[:40]!r}, not a whole number",
                 "Write it in plain digits, remove a line that is not a row",
             )
-        table.learn_marks(line)
+        table.learn_marks(record)
         return step
 
-    def _split(self, separator: str) -> Iterator[_Line]:
-        """Parse the file, and keep the bytes from which the parser made each list of cells."""
-        taken: list[bytes] = []
-        is_at_end = False
+    def _records(
+        self, lines: Iterator[Line], separator: str, *, has_comments: bool = False
+    ) -> Iterator[_Record]:
+        """Parse lines, and keep the bytes from which the parser made each list of cells."""
+        taken = bytearray()
 
-        def texts() -> Iterator[str]:
-            nonlocal is_at_end
-            size = 0
-            for _, data, text in self._lines():
-                size = size + len(data) if taken else len(data)
-                self._check_stored_size(number, size)
-                taken.append(data)
+        def texts(first: str) -> Iterator[str]:
+            """The parser asks for a further line only while a quote is open."""
+            yield first.replace("\0", _DAMAGE)
+            for _, data, text in lines:
+                taken.extend(data)
+                self._check_stored_size(number, len(taken))
                 yield text.replace("\0", _DAMAGE)
-            is_at_end = True
+            raise EOFError
 
-        reader = _csv.reader(texts(), delimiter=separator, strict=True)
-        while True:
-            number = reader.line_num + 1
+        for number, data, text in lines:
+            taken[:] = data
+            if has_comments and _COMMENT.match(text):
+                text = ""
             try:
-                cells = next(reader) or [""]
-            except StopIteration:
-                return
-            except _csv.Error:
-                cells = []
-            is_damaged = not taken[-1].endswith(LINE_ENDS) and "".join(cells).endswith(_DAMAGE)
-            yield _Line(number, b"".join(taken), cells, is_torn=is_at_end or is_damaged)
-            taken.clear()
+                cells = next(_csv.reader(texts(text), delimiter=separator, strict=True))
+                is_torn = not taken.endswith(LINE_ENDS) and "".join(cells).endswith(_DAMAGE)
+            except (EOFError, _csv.Error) as error:
+                if isinstance(error, _csv.Error) and taken.endswith(LINE_ENDS):
+                    raise self._refusal(f"line {number} has a quote out of place") from None
+                cells = [""]
+                is_torn = True
+            yield _Record(number, bytes(taken), cells, is_torn)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_table": None}
@@ -358,6 +308,11 @@ def _parse_step(text: str, separator: str) -> int | None:
         return None
     number = decimal.Decimal(text)
     return int(number) if number == int(number) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _column_name(key: str, separator: str) -> str:
+    return _guard(to_utf8(key).decode().replace("\0", _DAMAGE), separator)
 
 
 def _quote(text: str) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from rlmetrics._base.arrays import Array, as_float, as_floats
 from rlmetrics._base.checks import import_optional
 from rlmetrics.sinks._files import FileSink, Label, Position, append, as_path
-from rlmetrics.sinks._rows import Cell, Row, as_cell, to_utf8
+from rlmetrics.sinks._rows import Cell, Row, json_text, to_utf8
 
 Fields = dict[str, object]  # The keyword arguments of a protobuf message.
 
@@ -64,7 +64,7 @@ class TensorBoard(FileSink):
     def _own_files(self) -> list[Path]:
         return sorted(file for file in self._path.glob("*") if _OWN_FILE.fullmatch(file.name))
 
-    def _stretches(self) -> Iterator[tuple[Path, int, int, Label]]:
+    def _scan(self) -> Iterator[tuple[Path, int, int, Label]]:
         self._kinds: dict[str, str] = {}  # That of each tag's first value.
         for file in self._own_files():
             for start, stop, event in _read_events(file):
@@ -76,7 +76,7 @@ class TensorBoard(FileSink):
     def _write(self, row: Row, step: int) -> None:
         values = []
         for name, value in row.items():
-            if fields := _summary_value(as_cell(value)):
+            if fields := _summary_value(value):
                 values.append({"tag": self._tag(name, kind=next(iter(fields))), **fields})
         data = _framed(step=step, summary={"value": values})
         if self._file is None or not self._file.exists() or self._file.stat().st_size == 0:
@@ -155,6 +155,8 @@ def _summary_value(value: Cell) -> Fields | None:
     """Return the fields of a `Summary.Value`, less its tag, or None if there is nothing to show."""
     if value is None:
         return None
+    if isinstance(value, list):
+        value = json_text(value)
     if isinstance(value, str):
         return {
             "tensor": {"dtype": "DT_STRING", "string_val": [to_utf8(_as_literal(value))]},

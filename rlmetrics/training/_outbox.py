@@ -7,7 +7,7 @@ from typing import Any
 
 from rlmetrics._engine import states
 from rlmetrics.sinks._files import FileSink, Position, SavedStep, UnsafeLogError
-from rlmetrics.sinks._rows import Row, Sink, as_json, copy_row, is_cell
+from rlmetrics.sinks._rows import Row, Sink, as_cell, copy_row
 from rlmetrics.sinks.console import Console
 
 ROW_LIMIT = 1000
@@ -148,8 +148,8 @@ class Outbox:
         pairs: list[list[object]] = []
         for name, value in row.items():
             with contextlib.suppress(TypeError, ValueError, RecursionError):
-                if isinstance(self.sink, FileSink | Console) and not is_cell(value):
-                    value = as_json(value)  # That is all that they would write of it.
+                if isinstance(self.sink, FileSink | Console):
+                    value = as_cell(value)  # That is all that they would write of it.
                 pairs.append([name, states.encode(value)])
         return pairs
 

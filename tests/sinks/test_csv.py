@@ -82,6 +82,16 @@ def test_no_formula_appears_whichever_separator_a_spreadsheet_expects(path, head
         assert separator != header[4] or [len(line) for line in lines] == [3, 3, 3]
 
 
+@pytest.mark.parametrize("separator", ",;")
+def test_no_formula_appears_inside_a_list(path, separator):
+    path.write_text(f"step{separator}a\n")
+    rlm.CSV(path)({"a": ['x",=1;=2', -1]}, 1)
+    other = ",;".replace(separator, "")
+    with open(path, newline="") as file:
+        _, (_, cell) = csv.reader(file, delimiter=separator)
+    assert json.loads(cell) == ['x",=1;=2'.replace(other, f"{other}'"), -1]
+
+
 def test_a_list_in_a_text_is_left_as_it_is(path):
     rlm.CSV(path)({"a": "Plan:\n- go left, then up\n- stop"}, 1)
     assert path.read_text() == 'step,a\n1,"Plan:\n- go left, then up\n- stop"\n'
@@ -93,7 +103,7 @@ def test_a_list_in_a_text_is_left_as_it_is(path):
         ('"step","a"\r\n"1","2"\r\n', '"step","a",b\r\n"1","2",\r\n9,3,4\r\n'),
         ("step,a\r1,2\r", "step,a,b\r1,2,\r9,3,4\r"),
         ("a,notes,step\n2,mine,1.0\n,,\n", "a,notes,step,b\n2,mine,1.0,\n,,\n3,,9,4\n"),
-        ("step,a,,\n1E+00\n", "step,a,,,b\n1E+00,,,,\n9,3,,,4\n"),
+        ("step,a,,\n1E+00\n", "step,a,,,b\n1E+00,\n9,3,,,4\n"),
         ("\ufeff", "\ufeffstep,a,b\n9,3,4\n"),
         ("step;a\n1;2,5\n", "step;a;b\n1;2,5;\n9;3;4\n"),
         ('"step";"a"\n1;2\n', '"step";"a";b\n1;2;\n9;3;4\n'),
@@ -103,6 +113,9 @@ def test_a_list_in_a_text_is_left_as_it_is(path):
         ('A 5" disk\n\n# x,step\nstep,a\n', 'A 5" disk\n\n# x,step\nstep,a,b\n9,3,4\n'),
         ("# seed 1\n", "# seed 1\nstep,a,b\n9,3,4\n"),
         ("step,a\n1,2\n# lr, halved\n", "step,a,b\n1,2,\n# lr, halved\n9,3,4\n"),
+        ('step,a,b\n# see,"b\n1,2,3\n', 'step,a,b\n# see,"b\n1,2,3\n9,3,4\n'),
+        ('"My run\nstep,a,b\n1,2,3\n', '"My run\nstep,a,b\n1,2,3\n9,3,4\n'),
+        ("a, Step, step\n", "a, Step, step,b\n3,,9,4\n"),
         ("a,step\n  ", "a,step,b\n  \n3,9,4\n"),
         ("#,step,a\n", "#,step,a,b\n,9,3,4\n"),
         ("step, a\n1, 2\n", "step, a,b\n1, 2,\n9,3,4\n"),
@@ -137,7 +150,7 @@ def test_what_a_spreadsheet_saved_is_continued(path, before, after):
         ('#{"t_start": 1.5, "env_id": "a"}\nr,l,t\n9.0,9,0.1\n', "none of its columns is 'step'"),
         ("r,l,t", "none of its columns is 'step'"),
         ('step,"a"b\n', "quote out of place"),
-        ('step,a\n# see,"b\n1,"x"\n', "quote out of place"),
+        ('a, "step"\n', "quote out of place"),
         ("Wall time,Step,Value\n1.5,10,0.5\n", "none of its columns is 'step'"),
         ("lr,schedule\n1,2\n3,step\n", "none of its columns is 'step'"),
         ("step;a\n1.000;2\n", "'1.000', not a whole number"),
@@ -160,7 +173,7 @@ def test_what_cannot_be_continued_is_named(path, text, cause):
         ("step;a\n1;2,5\n", "9;0,5"),
         ("step;a\n1;2.5\n", "9;0.5"),
         ("step;a\n1;2\n", "9;0,5"),
-        ('step;a\n1;"2.5"\n', "9;0,5"),
+        ("step;version;b;c;a\n1;3.1;2,5;2,5;\n", "9;;;;0,5"),
         ('"step";"a"\n"1";"2.5"\n', "9;0.5"),
         ("step;a\n1,00;2\n", "9;0,5"),
         ("step\ta\n1\t2\n", "9\t0.5"),
@@ -245,7 +258,7 @@ cells = st.text('a1#",;\t|\r\n ', max_size=3)
 
 
 @given(st.lists(st.none() | st.lists(cells, max_size=3), max_size=5), st.sampled_from(",;\t|"))
-def test_a_new_column_fills_each_row_and_changes_no_cell(tmp_path_factory, lines, separator):
+def test_a_new_column_adds_a_cell_to_each_row_and_changes_none(tmp_path_factory, lines, separator):
     rows = [["", ""] if line is None else ["7", *line] for line in lines]
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([["step", "a", "b", "c"], *rows])
@@ -255,11 +268,20 @@ def test_a_new_column_fills_each_row_and_changes_no_cell(tmp_path_factory, lines
     with open(path, newline="") as file:
         header, *found, last = csv.reader(file, delimiter=separator)
     assert (header, last) == (["step", "a", "b", "c", "new"], ["9", "", "", "", "1"])
-    assert found == [row + [""] * (5 - len(row)) if row[0] else row for row in rows]
+    assert found == [[*row, ""] if row[0] else row for row in rows]
 
 
 @pytest.mark.parametrize(
-    "torn", [b"1", b"1,2", b'1,2,"table\n1,2\n3,4', b'1,2,"x\n2,3\n', b"1,2,\xc3", b"1,2,3\0\0"]
+    "torn",
+    [
+        b"1",
+        b"1,2",
+        b'1,2,"table\n1,2\n3,4',
+        b'1,2,"x\n2,3\n',
+        b"1,2,\xc3",
+        b"1,2,3\0\0",
+        b'1,2,"x"\0',
+    ],
 )
 def test_a_last_row_that_is_not_whole_is_moved_out(path, torn):
     path.write_bytes(b"step,a,b\n" + torn)
@@ -278,6 +300,7 @@ def test_a_last_row_that_is_not_whole_is_moved_out(path, torn):
         (np.array([[0.5, NAN], [INF, -INF]]), [[0.5, None], ["Infinity", "-Infinity"]]),
         ([2**70, 1], [2**70, 1]),
         (["é", None, [1]], ["é", None, [1]]),
+        ([1, None, -2, -INF, "-a"], [1, None, -2, "-Infinity", "-a"]),
     ],
 )
 def test_a_vector_is_one_cell_of_json(path, header, value, wanted):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rlmetrics as rlm
-from tests.support import INF, NAN
+from tests.support import INF, NAN, need
 from tests.support.logs import read_jsonl
 
 
@@ -85,6 +85,26 @@ def test_what_json_has_no_type_for_is_written_as_text(tmp_path):
     rlm.JSONL(tmp_path / "log")({"day": day, "mixed": [day, {3: np.ones(1), "x": INF}]}, 1)
     mixed = ["2020-01-02", {"3": [1.0], "x": "Infinity"}]
     assert read_jsonl(tmp_path / "log") == [{"step": 1, "day": "2020-01-02", "mixed": mixed}]
+
+
+def test_an_object_is_written_alike_in_every_process(tmp_path):
+    row = {"thing": object(), "inside": [print, lambda: 0], "set": set("badcfe")}
+    rlm.JSONL(tmp_path / "log")({**row, "text": "<a at 0x1f>"}, 1)
+    (found,) = read_jsonl(tmp_path / "log")
+    assert found["inside"][1].endswith("<lambda>>")
+    assert [found[name] for name in ("thing", "set", "text")] == [
+        "<object object>",
+        list("abcdef"),
+        "<a at 0x1f>",
+    ]
+
+
+def test_a_data_frame_with_text_keeps_all_its_rows(tmp_path):
+    frame = need("pandas").DataFrame({"prompt": [f"p{i}" for i in range(100)], "reward": 0.5})
+    rlm.JSONL(tmp_path / "log")({"samples": frame, "prompts": frame["prompt"]}, 1)
+    (found,) = read_jsonl(tmp_path / "log")
+    assert found["samples"] == [[f"p{i}", 0.5] for i in range(100)]
+    assert found["prompts"] == [f"p{i}" for i in range(100)]
 
 
 def test_a_list_that_contains_itself_through_a_dict_is_refused(tmp_path):

@@ -269,12 +269,12 @@ def test_rich_values_reach_callables_and_files_get_their_text(tmp_path, capsys):
     logger.write(rich, 1)
     assert rows == [rich]
     assert rows[0]["image"] is rows[0]["images"][0] is image
-    texts = {"step": 1, "path": "runs/a.pt", "image": str(image)}
+    texts = {"step": 1, "path": "runs/a.pt", "image": "<object object>"}
     lists = {
         "words": ["a", "b"],
         "scores": [1.0, None, None],
         "ragged": [[1], [2, 3]],
-        "images": [str(image)],
+        "images": ["<object object>"],
     }
     assert read_jsonl(tmp_path / "log.jsonl") == [texts | lists]
     cells = {name: json.dumps(value) for name, value in lists.items()}
@@ -449,11 +449,25 @@ def test_a_sink_that_calls_back_and_then_fails_gets_its_row_again():
     assert recorder.events == [1, 2]
 
 
-def test_a_row_too_long_for_a_line_is_refused_before_any_sink_has_it(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "value", "count"),
+    [
+        (rlm.JSONL, "x" * 2**20, 65),
+        (rlm.JSONL, "é" * 2**20, 11),
+        (rlm.CSV, '"' * 2**20, 33),
+        (rlm.CSV, ";=" * 2**19, 43),
+        (rlm.CSV, ['"' * 2**20], 22),
+        (rlm.CSV, np.full(1000, 1 / 3), 3400),
+        (rlm.CSV, np.zeros((2**20, 1, 1), int), 10),
+    ],
+    ids=["text", "escapes", "quotes", "apostrophes", "list", "small arrays", "brackets"],
+)
+def test_a_row_too_long_for_a_line_is_refused_before_any_sink_has_it(tmp_path, kind, value, count):
     def rank(comm):
         other = Recorder()
         metrics = rlm.Metrics(comm=comm)
-        sinks = [other, rlm.JSONL(tmp_path / "log")] if comm.rank == 0 else []
+        sinks = [other, kind(tmp_path / "log")] if comm.rank == 0 else []
         logger = rlm.Logger(metrics, sinks, derive=lambda row: huge)
         metrics.add({"x": comm.rank})
         with pytest.raises(ValueError, match="64 MiB"):
@@ -463,5 +477,5 @@ def test_a_row_too_long_for_a_line_is_refused_before_any_sink_has_it(tmp_path):
                 logger.write(huge, 1)
         return other.events, metrics.reduce()
 
-    huge = dict.fromkeys(range(65), "x" * 2**20)
+    huge = dict.fromkeys(range(count), value)
     assert run_ranks(rank, 2) == [([], {"x": 0.5})] * 2
