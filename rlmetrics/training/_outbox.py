@@ -11,7 +11,7 @@ from rlmetrics.sinks._rows import Row, Sink, as_cell, copy_row
 from rlmetrics.sinks.console import Console
 
 ROW_LIMIT = 1000
-NO_ROW = -1
+NO_ROW = -1  # The greatest step of a log that is empty.
 
 # Something is wrong with the disk or the file and not with the row, so a later try may work.
 _RECOVERABLE = (OSError, UnsafeLogError)
@@ -34,11 +34,12 @@ class Outbox:
 
     def __init__(self, sink: Sink, last_step: int) -> None:
         self.sink = sink
-        self.file = sink if isinstance(sink, FileSink) else None
+        self.file = sink if isinstance(sink, FileSink) else None  # If it can be asked for its end.
         self._last_step = last_step  # The greatest that the sink has taken.
         self._rows: list[QueuedRow] = []
         self._rewinds: list[int] = []  # To be made before the next row.
-        # The row that was last handed over, and where the log ended before. With None it is taken.
+        # The row that was last handed over, and where the log ended before. The row has arrived if
+        # the log ends elsewhere now. None in place of that end means that it counts as arrived.
         self._attempt: tuple[QueuedRow, Position | None] | None = None
         self._step_found: int | None = None  # The file's greatest, before it got a row from here.
 
@@ -48,7 +49,7 @@ class Outbox:
             self._rows.append(queued)
 
     def unwritten(self) -> list[QueuedRow]:
-        """Return the rows that the sink does not have."""
+        """Take the last attempt's row off the queue if it has arrived, and return the rest."""
         if self._attempt and self._attempt[0] in self._rows:
             queued, end_before = self._attempt
             with contextlib.suppress(*_RECOVERABLE):
@@ -82,7 +83,7 @@ class Outbox:
 
     def _send(self, queued: QueuedRow) -> None:
         if self._step_found is None:
-            self.step_of_another_run()
+            self.step_of_another_run()  # It must be noted before a row of ours is in the file.
         row = copy_row(queued.row)
         end_before = self._end()
         self._attempt = queued, end_before

@@ -18,6 +18,9 @@ from rlmetrics.comm.protocol import Communicator, check_travels, resolve
 from rlmetrics.sinks._files import as_path, free_dropped_path, move, sync
 from rlmetrics.training._process import refuse_under_launcher
 
+# For clean-up that a later save will do. Windows cannot move a checkpoint that is open.
+_SKIPPED_IF_OPEN = contextlib.suppress(PermissionError)
+
 
 class Checkpoints:
     """Names, saves and rotates checkpoints, so that a crash never damages the last good one.
@@ -71,8 +74,10 @@ class Checkpoints:
         """Make what a copy does not share."""
         # It guards the renames, and not `write`, which may wait for a Logger or a Metrics.
         self._lock = Lock("Checkpoints")
-        self._mark = os.urandom(4).hex()  # It tells our scratch folders from a killed run's.
+        self._scratch_id = os.urandom(4).hex()  # It tells our scratch folders from a killed run's.
+        # By `_identity`: the checkpoints that this object wrote, and those of a run that it left.
         self._written: set[tuple[int, int]] = set()
+        self._abandoned: set[tuple[int, int]] = set()
 
     def save(self, step: SupportsInt) -> Path | None:
         """On rank 0, write a checkpoint, put it on the disk, and only then give it its name.
@@ -80,6 +85,9 @@ class Checkpoints:
         Then set aside the checkpoints of later steps, as `rewind` does, so that `latest` returns
         this one. Last, remove those of earlier steps beyond the newest `keep`. One that cannot be
         removed, as on Windows while it is open, is left for a later `save`.
+
+        A later step that this object did not write shows that the folder has another run. That
+        run's earlier checkpoints are then set aside in their turn, and not removed.
 
         Args:
             step: A whole number from 0. A checkpoint of the same step is replaced if this object
@@ -103,7 +111,7 @@ class Checkpoints:
             return None
         path = self._folder / f"{self._name}-{step:012d}{self._suffix}"
         self._folder.mkdir(parents=True, exist_ok=True)
-        with self._lock.not_nested(), _skipped_if_open():
+        with self._lock.not_nested(), _SKIPPED_IF_OPEN:
             self._tidy()
         # What another thread saves from here on belongs to this run, whatever its step.
         before = self._find(self._folder)
@@ -112,15 +120,17 @@ class Checkpoints:
             self._write(written)
             _check_and_sync(written)
             with self._lock:
+                self._note_other_run(step)
                 self._put_in_place(written, path)
                 self._set_aside_after(step, before)
                 self._prune(step)
         return path
 
     def _put_in_place(self, written: Path, path: Path) -> None:
-        """A folder cannot be renamed over another, nor may another run's file be lost.
+        """Give a checkpoint its name, which an older one may have.
 
-        So the older one waits in a hidden folder for a moment, where `latest` still finds it.
+        A folder cannot be renamed over another, nor may another run's file be lost. So the older
+        one waits in a hidden folder for a moment, where `latest` still finds it.
         """
         is_own = path.exists() and _identity(path) in self._written
         replaced = self._hidden("replaced") / path.name
@@ -129,8 +139,8 @@ class Checkpoints:
             move(path, replaced)
         move(written, path)
         self._written.add(_identity(path))
-        with _skipped_if_open():
-            if is_own:
+        with _SKIPPED_IF_OPEN:
+            if is_own and replaced.exists():
                 self._remove(replaced)
             self._clear_replaced()
 
@@ -140,14 +150,24 @@ class Checkpoints:
             if other_step > step and path.exists():
                 move(path, free_dropped_path(path))
 
+    def _note_other_run(self, step: int) -> None:
+        """Earlier steps alone may be those of the run that this one resumes, but no later one."""
+        steps = {_identity(path): found for path, found in self._find(self._folder).items()}
+        others = steps.keys() - self._written
+        if any(steps[other] > step for other in others):
+            self._abandoned |= others
+
     def _prune(self, step: int) -> None:
         if self._keep is None:
             return
         found = self._find(self._folder)
         oldest_first = [path for path in found if found[path] <= step]
         for path in oldest_first[: -self._keep]:
-            with _skipped_if_open():
-                self._remove(path)
+            with _SKIPPED_IF_OPEN:
+                if _identity(path) in self._abandoned:
+                    move(path, free_dropped_path(path))
+                else:
+                    self._remove(path)
 
     def rewind(self, step: SupportsInt) -> None:
         """On rank 0, set aside the checkpoints after `step`. Other ranks do not wait for it.
@@ -209,20 +229,19 @@ class Checkpoints:
 
     def _scratch(self) -> tempfile.TemporaryDirectory[str]:
         """A new folder, so that no other process's half-written file can be taken for this one."""
-        prefix = self._hidden(f"partial-{self._mark}").name
+        prefix = self._hidden(f"partial-{self._scratch_id}").name
         return tempfile.TemporaryDirectory("", prefix, self._folder, ignore_cleanup_errors=True)
 
     def _remove(self, path: Path) -> None:
         """Rename first, so that no one sees half of a folder."""
-        if path.exists():
-            with self._scratch() as scratch:
-                os.replace(path, Path(scratch, path.name))
+        with self._scratch() as scratch:
+            os.replace(path, Path(scratch, path.name))
 
     def _tidy(self) -> None:
         """Clear away what a save left when its run was killed."""
         prefix = self._hidden("partial-").name
         for path in self._folder.iterdir():
-            if path.name.startswith(prefix) and self._mark not in path.name:
+            if path.name.startswith(prefix) and self._scratch_id not in path.name:
                 shutil.rmtree(path, ignore_errors=True)
         self._clear_replaced()
 
@@ -249,11 +268,6 @@ class Checkpoints:
     def __deepcopy__(self, memo: dict[int, Any]) -> Checkpoints:
         memo[id(self._comm)] = self._comm  # The copy shares it.
         return states.deep_copy(self, self._attributes_to_copy(), memo)
-
-
-def _skipped_if_open() -> contextlib.suppress:
-    """Skip clean-up that a later save will do. Windows cannot move a checkpoint that is open."""
-    return contextlib.suppress(PermissionError)
 
 
 def _check_part_of_name(argument: str, part: object) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, SupportsInt
@@ -16,7 +18,7 @@ from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._files import TextSink, check_row_size
 from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
 from rlmetrics.training._outbox import NO_ROW, ROW_LIMIT, Outbox, QueuedRow
-from rlmetrics.training._process import peak_memory, refuse_under_launcher
+from rlmetrics.training._process import refuse_under_launcher
 from rlmetrics.trees import Tree, children
 
 
@@ -145,11 +147,7 @@ class Logger:
     def _reduce(self, step: SupportsInt) -> Row:
         """End the interval and make its row the newest, both in one step."""
         self._queue_newest()
-        failure = None
-        try:
-            self._make_room()
-        except Exception as error:  # The other ranks must hear of it.
-            failure = error
+        failure = self._make_room()  # It is not raised yet, since the other ranks must hear of it.
         row: Row = {}
 
         def finish(results: Tree, nans: dict[str, int], reports: list[_Report]) -> _Progress:
@@ -167,6 +165,7 @@ class Logger:
 
         now = self._metrics._clock()
         report = functools.partial(self._report, step, now, failure)
+        # No Python code runs in this, so Ctrl-C cannot part it from the end of the interval.
         keep = functools.partial(setattr, self, "_progress")
         self._metrics._reduce("Logger.log", report, finish, keep)
         return row
@@ -174,6 +173,7 @@ class Logger:
     def _report(self, step: SupportsInt, now: float, failure: Exception | None) -> _Report:
         """An error in here is raised on every rank, so that none is left waiting."""
         self._check_open()
+        # From here an OSError would lose its type and errno, so it travels in the report instead.
         if failure is not None and not isinstance(failure, OSError):
             raise failure
         progress = self._progress
@@ -186,7 +186,7 @@ class Logger:
             step=whole_number("step", step, minimum=0),
             elapsed=float(now - progress.started),
             interval=float(now - progress.since),
-            peak_memory=peak_memory(),
+            peak_memory=_peak_memory(),
             history=(progress.iteration, progress.logged_step),
             other_runs=other_runs,
             full=failure,
@@ -247,7 +247,8 @@ class Logger:
             if self._writes_lines():
                 check_row_size(flat)
             self._queue_newest()
-            self._make_room()
+            if failure := self._make_room():
+                raise failure
             self._progress = self._progress.with_row(flat, step)
             self._flush()
 
@@ -298,7 +299,7 @@ class Logger:
                 outboxes = [outbox for outbox in outboxes if outbox.unwritten()]
             self._closed = True
             failures = self._call_each(outboxes, Outbox.close)
-        for _, error in failures:
+        for error in failures.values():
             raise error
 
     def __enter__(self) -> Logger:
@@ -396,11 +397,12 @@ class Logger:
     def _checked_lock(self) -> Lock:
         """Return the lock, or raise if this call comes from inside another, as by a signal handler.
 
-        Only a sink of the user's own may call back.
+        Only a sink of the user's own may call back, since a built-in one may be halfway in a write.
         """
         if self._lock.is_held() and self._flushing and self._flushing.file is None:
             return self._lock
         # Another thread that has our lock may be waiting for one that this thread holds.
+        # So these calls take no lock, and only raise if this thread holds one.
         self._metrics._outer()
         for outbox in self._outboxes:
             if outbox.file is not None:
@@ -425,30 +427,32 @@ class Logger:
                 outbox.add(self._progress.newest)
             self._progress = self._progress._replace(newest=None)
 
-    def _make_room(self) -> None:
-        """Raise if as many rows wait for a sink as may, and it still fails."""
+    def _make_room(self) -> Exception | None:
+        """Try each sink for which as many rows wait as may, and return the first error."""
         full = [outbox for outbox in self._outboxes if len(outbox.unwritten()) >= ROW_LIMIT]
-        for _, error in self._call_each(full, Outbox.flush_or_explain):
-            raise error
+        failures = self._call_each(full, Outbox.flush_or_explain)
+        return next(iter(failures.values()), None)
 
     def _flush(self, *, rewind_now: bool = False) -> None:
         """Flush every outbox, and only then report what failed."""
         self._queue_newest()
         flush = functools.partial(Outbox.flush, rewind_now=rewind_now)
         failures = self._call_each(self._outboxes, flush)
-        for sink, error in failures:
+        for outbox, error in failures.items():
             if isinstance(error, OSError):
-                message = f"{sink!r} failed: {error}. Its rows are kept, and tried with the next."
-                warnings.warn(message, stacklevel=3)
-        for _, error in failures:
+                warnings.warn(
+                    f"{outbox.sink!r} failed: {error}. Its rows are kept, and tried with the next.",
+                    stacklevel=3,
+                )
+        for error in failures.values():
             if not isinstance(error, OSError):
                 raise error
 
     def _call_each(
         self, outboxes: list[Outbox], call: Callable[[Outbox], None]
-    ) -> list[tuple[Sink, Exception]]:
-        """Return the sinks that failed. One that is calling back gets its rows when it returns."""
-        failures = []
+    ) -> dict[Outbox, Exception]:
+        """Return the errors. A sink that is calling back gets its rows when it returns."""
+        failures = {}
         caller = self._flushing
         for outbox in outboxes:
             if outbox is caller:
@@ -457,7 +461,7 @@ class Logger:
                 self._flushing = outbox
                 call(outbox)
             except Exception as error:
-                failures.append((outbox.sink, error))
+                failures[outbox] = error
             finally:
                 self._flushing = caller
         return failures
@@ -493,3 +497,31 @@ def _check_reports(reports: list[_Report], step: int) -> None:
                 f"at step {step}. Call rewind(-1) to set them aside, load a state to resume that "
                 "run, or log to another path."
             )
+
+
+def _peak_memory() -> dict[str, int]:
+    """Return the peaks that this platform reports, under their names in a row."""
+    peaks = {}
+    resident = _peak_resident_bytes()
+    if resident is not None:
+        peaks["memory/cpu_peak_bytes"] = resident
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is not None and cuda.is_initialized():
+        # This reads the allocator's counters, and makes no context on a device that is not in use.
+        devices = range(cuda.device_count())
+        with contextlib.suppress(Exception):  # Another allocator, such as RMM's, keeps none.
+            peaks["memory/gpu_peak_bytes"] = sum(map(cuda.max_memory_allocated, devices))
+    return peaks
+
+
+def _peak_resident_bytes() -> int | None:
+    if sys.platform == "win32":
+        return None
+    # Linux's `ru_maxrss` survives exec, so it may be the peak of whatever launched this program.
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        if match := re.search(rb"VmHWM:\s*([0-9]+) kB", status.read()):
+            return int(match[1]) * 1024
+    import resource  # Windows has no such module.
+
+    unit = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and the others kB.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

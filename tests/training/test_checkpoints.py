@@ -195,6 +195,28 @@ def test_a_second_run_sets_the_first_ones_checkpoint_aside(tmp_path, as_folder):
     assert texts(tmp_path) == {"1000": "second", **aside}
 
 
+@pytest.mark.parametrize("as_folder", [False, True])
+@pytest.mark.parametrize("keep", [1, 3])
+def test_a_second_run_deletes_none_of_a_run_that_went_further(tmp_path, as_folder, keep):
+    first = saving(tmp_path, "first", as_folder=as_folder, keep=3)
+    for step in (100, 200, 300):
+        first.save(step)
+    second = saving(tmp_path, "second", as_folder=as_folder, keep=keep)
+    for step in (250, 350, 450, 550):
+        second.save(step)
+    aside = dict.fromkeys(["100.dropped", "200.dropped", "300.dropped"], "first")
+    assert texts(tmp_path) == aside | dict.fromkeys(["350", "450", "550"][-keep:], "second")
+
+
+def test_a_run_that_resumes_goes_on_pruning_its_own(tmp_path):
+    for step in range(100, 600, 100):
+        checkpoints = saving(tmp_path, "own", keep=2)
+        checkpoints.save(step)
+    checkpoints.save(450)  # Going back behind its own step shows no other run.
+    checkpoints.save(600)
+    assert sorted(texts(tmp_path)) == ["450", "500.dropped", "600"]
+
+
 def test_a_copy_has_written_nothing(tmp_path):
     checkpoints = rlm.Checkpoints(tmp_path, write)
     checkpoints.save(1)

@@ -55,7 +55,7 @@ def test_a_forgotten_communicator_is_refused_among_jax_processes():
     command = sys.executable, "-c", AMONG_JAX_PROCESSES, free_port()
     for code, out, err in run_together([(*command, rank) for rank in range(2)]):
         assert code == 0, err
-        assert "JAX has 2 processes" in out
+        assert "JAX's process_count()=2" in out
 
 
 @pytest.mark.parametrize(
