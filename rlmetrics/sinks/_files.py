@@ -29,8 +29,7 @@ LINE_ENDS = (b"\r\n", b"\n", b"\r")
 
 # `Path` makes one slash of two. A single letter before the colon is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:[/\\]")
-_CHUNK = 2**16  # How many bytes are copied at a time.
-_SLICE = 2**12  # How many items or characters of a value are measured at a time.
+_CHUNK = 2**16  # How many bytes are copied, or items of a value measured, at a time.
 _LONGEST_NUMBER = 32  # In bytes, with all that may stand around it.
 
 # What some bytes of a log are: a row, by its step; the header; a last row that a kill has cut
@@ -43,15 +42,8 @@ class UnsafeLogError(ValueError):
     """A log cannot be continued until someone mends it. The row itself is fine."""
 
 
-class Position(NamedTuple):
-    """A point in a log: the count of rows before it, and a checksum of their steps."""
-
-    rows: int = 0
-    checksum: int = 0
-
-    def after(self, step: int) -> Position:
-        """Return the position after one more row."""
-        return Position(self.rows + 1, zlib.crc32(b"%x," % step, self.checksum))
+# A point in a log: the count of rows before it, and a checksum of their steps.
+Position = tuple[int, int]
 
 
 class SavedStep(int):
@@ -66,9 +58,15 @@ class SavedStep(int):
 class Contents(NamedTuple):
     """What a log holds, up to some point."""
 
-    end: Position
-    greatest_step: int
+    end: Position = (0, 0)
+    greatest_step: int = -1
     torn: range | None = None  # The bytes of a torn last row.
+
+    def with_row(self, step: int) -> Contents:
+        """Return what it holds after one more row."""
+        rows, checksum = self.end
+        end = rows + 1, zlib.crc32(b"%x," % step, checksum)
+        return Contents(end, max(self.greatest_step, step))
 
 
 class FileSink(abc.ABC):
@@ -125,8 +123,7 @@ class FileSink(abc.ABC):
                 if self._status()[:2] == inode_and_size:
                     self._last_seen = {self._status(): before}
                 raise
-            after = Contents(before.end.after(step), max(before.greatest_step, step))
-            self._last_seen = {self._status(): after}
+            self._last_seen = {self._status(): before.with_row(step)}
 
     def rewind(self, step: SupportsInt) -> None:
         """Move the rows after `step` to a new `.dropped` file beside the log.
@@ -195,9 +192,7 @@ class FileSink(abc.ABC):
     ) -> tuple[Contents, dict[Path, list[range]]]:
         """Return what the log holds up to a step or a position, and the bytes of its other rows."""
         self._last_seen = {}  # Reading resets what a format knows, and may be interrupted.
-        end = Position()
-        greatest_step = -1
-        torn = None
+        kept = Contents()
         later: dict[Path, list[range]] = {}
         self._header_end = 0  # The bytes before it go with any rows that are set aside.
         for file, start, stop, label in self._scan():
@@ -206,16 +201,15 @@ class FileSink(abc.ABC):
             if label == "header":
                 self._header_end = stop
             elif label == "torn":
-                torn = range(start, stop)
-            elif label > last_step or end == position:
+                kept = kept._replace(torn=range(start, stop))
+            elif label > last_step or kept.end == position:
                 spans = later.setdefault(file, [])
                 if spans and spans[-1].stop == start:  # Joined, so that a long log needs few.
                     start = spans.pop().start
                 spans.append(range(start, stop))
             else:
-                end = end.after(label)
-                greatest_step = max(greatest_step, label)
-        return Contents(end, greatest_step, torn), later
+                kept = kept.with_row(label)
+        return kept, later
 
     def _status(self) -> tuple[int, ...]:
         """Return enough of `os.stat` to notice a change. A pipe has no past that could change."""
@@ -311,7 +305,7 @@ def check_row_size(row: Row) -> None:
     """Refuse a row that could overfill a line of either format, before its text takes memory."""
     size = _LONGEST_NUMBER * len(row)
     for value in ["".join(row), *row.values()]:
-        if type(value) is not float:
+        if type(value) not in (float, int):
             for more in _sizes(as_cell(value)):
                 size += more
                 check_line_size(size)
@@ -321,13 +315,13 @@ def _sizes(cell: Any) -> Iterator[int]:
     """Yield the most bytes that each slice of a cell may take."""
     if isinstance(cell, np.ndarray):
         yield 2 * np.cumprod(cell.shape[:-1]).sum()  # The brackets.
-        if cell.size <= _SLICE:  # Too few to be worth measuring.
+        if cell.size <= _CHUNK:  # Measuring costs as much as writing, so assume the worst.
             yield _LONGEST_NUMBER * cell.size
             return
         cell = cell.flat
     if isinstance(cell, str | list | np.flatiter):
-        for start in range(0, len(cell), _SLICE):
-            text = json.dumps(as_json(cell[start : start + _SLICE]))
+        for start in range(0, len(cell), _CHUNK):
+            text = json.dumps(as_json(cell[start : start + _CHUNK]))
             # A CSV doubles each quote, and may put an apostrophe before a sign.
             yield len(text) + sum(map(text.count, '"=+-@'))
 

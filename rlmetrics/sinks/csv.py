@@ -55,7 +55,7 @@ _FRACTION = re.compile(r"\s*[+-]?[0-9]*(?P<mark>[.,])[0-9]+(?:[eE][+-]?[0-9]+)?\
 _THOUSANDS = re.compile(r"\s*[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}\s*")  # One, or a thousand?
 # A spreadsheet may save 1000000 as 1000000.00 or 1E+06.
 _STEP = re.compile(r"[+-]?[0-9]{1,4000}(?:\.0*)?|[0-9](?:\.[0-9]{0,99})?[eE]\+?[0-9]{1,2}")
-_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_JSON_STRING = re.compile(r'".*?(?<!\\)(?:\\\\)*"')  # Up to a quote that is not escaped.
 
 _SIGN = "[=+\\-@\uff1d\uff0b\uff0d\uff20]"  # What starts a formula, with the full-width forms.
 # Apostrophes are part of each match, so that two texts never become one.
@@ -119,6 +119,8 @@ class _Table:
         return _quote(name) if name != name.strip() else self._format_text(name)
 
     def _format_cell(self, name: str, cell: Cell) -> str:
+        if type(cell) is float and self.separator == "," and not self.marks:  # The usual case.
+            return repr(cell)
         cell = squeezed(cell)
         if isinstance(cell, float | int):
             text = repr(cell).replace(".", self.marks.get(name) or self._usual_mark())
@@ -210,6 +212,9 @@ class CSV(TextSink):
             if _COMMENT.match(text) or _BLANK.fullmatch(text):
                 pass
             elif match := _STEP_FIRST.match(text) or _STEP_LATER.search(text):
+                if text.count('"', 0, match.start()) % 2:
+                    cause = f"a name before 'step' in line {number} has a line end or a lone quote"
+                    raise self._refusal(cause, "Make 'step' the first column")
                 from_here = itertools.chain([(number, data, text)], lines)
                 yield from self._parse_table(from_here, match["separator"] or ",")
                 return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from typing import Any
 
 from rlmetrics._base.checks import whole_number
 from rlmetrics.sinks._files import LINE_ENDS, Label, TextSink, check_row_size
@@ -51,13 +52,12 @@ class JSONL(TextSink):
                 has_rows = True
                 yield data, self._step_of(row, number, text)
 
-    def _step_of(self, row: object, number: int, text: str) -> int:
-        if not isinstance(row, dict) or "step" not in row:
-            raise self._refusal(
-                f'line {number}, {text[:60].strip()!r}, is not an object with a "step"',
-                'Remove that line, rename a key that holds the steps to "step"',
-            )
+    def _step_of(self, row: Any, number: int, text: str) -> int:
         try:
-            return whole_number(f"the step on line {number}", row["step"])
-        except (TypeError, ValueError) as error:
-            raise self._refusal(str(error).rstrip(".")) from None
+            return whole_number("step", row["step"])
+        except (KeyError, TypeError, ValueError):
+            raise self._refusal(
+                f'line {number}, {text[:60].strip()!r}, is not an object with a "step" that is a '
+                "whole number",
+                'Mend or remove that line, rename a key that holds the steps to "step"',
+            ) from None

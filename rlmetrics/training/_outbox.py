@@ -163,7 +163,7 @@ class Outbox:
             step = entry["step"]
             if entry["tally"] is not None:
                 step = SavedStep(step)
-                step.position = Position(*entry["tally"])
+                step.position = tuple(entry["tally"])
             self._rows = [
                 QueuedRow({name: states.decode(value) for name, value in pairs}, held_step)
                 for held_step, pairs in entry["held"]

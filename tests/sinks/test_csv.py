@@ -85,11 +85,11 @@ def test_no_formula_appears_whichever_separator_a_spreadsheet_expects(path, head
 @pytest.mark.parametrize("separator", ",;")
 def test_no_formula_appears_inside_a_list(path, separator):
     path.write_text(f"step{separator}a\n")
-    rlm.CSV(path)({"a": ['x",=1;=2', -1]}, 1)
+    rlm.CSV(path)({"a": ['x",=1;=2', "\\", -1, ""]}, 1)
     other = ",;".replace(separator, "")
     with open(path, newline="") as file:
         _, (_, cell) = csv.reader(file, delimiter=separator)
-    assert json.loads(cell) == ['x",=1;=2'.replace(other, f"{other}'"), -1]
+    assert json.loads(cell) == ['x",=1;=2'.replace(other, f"{other}'"), "\\", -1, ""]
 
 
 def test_a_list_in_a_text_is_left_as_it_is(path):
@@ -150,6 +150,7 @@ def test_what_a_spreadsheet_saved_is_continued(path, before, after):
         ('#{"t_start": 1.5, "env_id": "a"}\nr,l,t\n9.0,9,0.1\n', "none of its columns is 'step'"),
         ("r,l,t", "none of its columns is 'step'"),
         ('step,"a"b\n', "quote out of place"),
+        ('"a\nb",step\n1,2\n', "line end"),
         ('a, "step"\n', "quote out of place"),
         ("Wall time,Step,Value\n1.5,10,0.5\n", "none of its columns is 'step'"),
         ("lr,schedule\n1,2\n3,step\n", "none of its columns is 'step'"),

@@ -66,10 +66,10 @@ def test_one_line_without_a_step_is_named(tmp_path, text, number):
         rlm.JSONL(tmp_path / "log")({}, 2)
 
 
-@pytest.mark.parametrize(("step", "shown"), [('"1000"', "'1000'"), ("1.5", "1.5")])
-def test_a_step_that_is_no_whole_number_is_shown(tmp_path, step, shown):
+@pytest.mark.parametrize("step", ['"1000"', "1.5"])
+def test_a_step_that_is_no_whole_number_is_shown(tmp_path, step):
     (tmp_path / "log").write_text(f'{{"step": {step}}}\n')
-    with pytest.raises(ValueError, match=f"step on line 1 .*{shown}"):
+    with pytest.raises(ValueError, match=f"line 1, .*{step}.*whole number"):
         rlm.JSONL(tmp_path / "log")({}, 2000)
 
 

@@ -459,7 +459,7 @@ def test_a_sink_that_calls_back_and_then_fails_gets_its_row_again():
         (rlm.CSV, ";=" * 2**19, 43),
         (rlm.CSV, ['"' * 2**20], 22),
         (rlm.CSV, np.full(1000, 1 / 3), 3400),
-        (rlm.CSV, np.zeros((2**20, 1, 1), int), 10),
+        (rlm.CSV, np.zeros((2**20, *[1] * 7), int), 4),
     ],
     ids=["text", "escapes", "quotes", "apostrophes", "list", "small arrays", "brackets"],
 )
