@@ -303,12 +303,13 @@ def check_line_size(size: int) -> None:
 
 def check_row_size(row: Row) -> None:
     """Refuse a row that could overfill a line of either format, before its text takes memory."""
-    size = _LONGEST_NUMBER * len(row)
-    for value in ["".join(row), *row.values()]:
-        if type(value) not in (float, int):
+    size = _LONGEST_NUMBER * len(row) + 2 * len(json.dumps("".join(row)))
+    for value in row.values():
+        if type(value) is not float and type(value) is not int:
             for more in _sizes(as_cell(value)):
                 size += more
                 check_line_size(size)
+    check_line_size(size)
 
 
 def _sizes(cell: Any) -> Iterator[int]:
