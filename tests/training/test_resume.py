@@ -10,7 +10,6 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +25,7 @@ from tests.support import (
     CutOffComm,
     need,
     needs_fork,
+    needs_process_groups,
     pickled,
     through_json,
 )
@@ -221,14 +221,19 @@ def test_a_pickle_names_no_private_module(tmp_path):
     assert not [name for name in modules if b"._" in name or b"pathlib" in name]
 
 
+@needs_process_groups
 def test_a_pickle_with_a_torch_communicator_loads_where_there_is_no_group(tmp_path):
-    with mock.patch.object(rlm.TorchComm, "_find_membership", return_value=CutOffComm(0, 2)):
+    distributed = need("torch.distributed")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
         comm = rlm.TorchComm()
-    logger = rlm.Logger(rlm.Metrics(comm=comm), [rlm.JSONL(tmp_path / "a")])
-    logger.write({}, 1)
-    stored = pickle.dumps([logger, rlm.Checkpoints(tmp_path, touch, comm=comm)])
-    with mock.patch.object(rlm.TorchComm, "_find_membership", side_effect=ValueError("no group")):
-        pickled(copy.deepcopy(pickle.loads(stored)))
+        logger = rlm.Logger(rlm.Metrics(comm=comm), [rlm.JSONL(tmp_path / "a")])
+        logger.write({}, 1)
+        stored = pickle.dumps([logger, rlm.Checkpoints(tmp_path, touch, comm=comm)])
+    finally:
+        distributed.destroy_process_group()
+    copies = pickled(copy.deepcopy(pickle.loads(stored)))
+    assert [type(each) for each in copies] == [rlm.Logger, rlm.Checkpoints]
 
 
 def test_a_deep_copy_shares_a_communicator_that_cannot_be_pickled(tmp_path):
