@@ -109,13 +109,6 @@ class KnownKeys:
             self.spare -= 1
         return self.codes[path, kind]
 
-    def new_branch(self, parent: _Branch, key: object) -> _Branch:
-        branch = _Branch((*parent.path, plain_key(parent.path, key)))
-        if isinstance(key, str):
-            parent.branches[key] = branch
-            self.spare -= 1
-        return branch
-
 
 class Collector:
     """The values that one worker has taken in during one interval. It has no lock of its own."""
@@ -216,7 +209,7 @@ class Collector:
                 codes.append(known[key])
                 values.append(number)
             elif type(value) is dict or children(value) is not None:
-                below = branch.branches.get(key) or self.known.new_branch(branch, key)
+                below = branch.branches.get(key) or self._new_branch(branch, key)
                 own_masks = _masks_of(key, node, masks) if below.mask_key in node else masks
                 self._walk(
                     value if type(value) is dict else as_branch(value), below, own_masks, found
@@ -226,6 +219,14 @@ class Collector:
                 found.append(_Found(len(codes), branch, plain_key(branch.path, key), own_masks))
                 codes.append(0)
                 values.append(value)
+
+    def _new_branch(self, parent: _Branch, key: object) -> _Branch:
+        branch = _Branch((*parent.path, plain_key(parent.path, key)))
+        self.buffer.room -= _SLOTS_PER_ENTRY  # So that a fold comes even if every call is refused.
+        if isinstance(key, str):
+            parent.branches[key] = branch
+            self.known.spare -= 1
+        return branch
 
     def _entries(self, found: Sequence[_Found], weight: Any, where: str) -> list[Entry]:
         """Give the leaves that the walk left their codes, and then check their values."""
@@ -280,14 +281,18 @@ class Collector:
         if buffer.unread_calls >= _MOST_UNREAD_CALLS:
             buffer.room = 0
 
+    def claim(self, ledger: Ledger, where: str) -> list[int]:
+        """Claim the names and the shapes of rows in a ledger, and return its leaves' codes."""
+        codes = [self.known.code_of(key.path, key.kind, where) for key in ledger.partials]
+        shapes = {key: self._row_shape(key, ledger) for key in ledger.partials}
+        self._claim_rows((key, shape) for key, shape in shapes.items() if shape is not None)
+        return list(dict.fromkeys(codes))  # A leaf's views have one code.
+
     def merge(self, ledger: Ledger) -> None:
         """Take in another worker's values, or raise and change nothing."""
         buffer = self.make_room()
-        codes = [self.known.code_of(key.path, key.kind, "in a partial") for key in ledger.partials]
-        codes = list(dict.fromkeys(codes))  # A leaf's views have one code.
+        codes = self.claim(ledger, "in a partial")
         entries = [Entry(self.known.leaves[code], ledger) for code in codes]
-        shapes = {key: self._row_shape(key, ledger) for key in ledger.partials}
-        self._claim_rows((key, shape) for key, shape in shapes.items() if shape is not None)
         buffer.codes += codes
         buffer.values += entries
         buffer.room -= _slots_for(self.rules, ledger)

@@ -24,14 +24,10 @@ def watch_forks(owner: ForkAware) -> None:
     _WATCHED[id(owner)] = owner
 
 
-def watched() -> list[ForkAware]:
-    """All that are being watched. Unlike a loop over the dict, this is safe among threads."""
-    owners = [reference() for reference in _WATCHED.valuerefs()]
-    return [owner for owner in owners if owner is not None]
-
-
 def _tell_all(event: str) -> None:
-    for owner in watched():
+    # Unlike a loop over the dict, this is safe among threads. An owner that has gone is None.
+    for reference in _WATCHED.valuerefs():
+        owner = reference()
         if hasattr(owner, event):
             getattr(owner, event)()
 

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -110,21 +109,6 @@ def deep_copy(original: T, state: object, memo: dict[int, Any]) -> T:
 def owns(state: Mapping[str, Any], comm: Communicator) -> bool:
     """Tell whether the unshared part of `state` belongs to this rank."""
     return bool(state["rank"] == comm.rank)
-
-
-def warn_if_inexact(
-    state: Mapping[str, Any], comm: Communicator, sharing_call: str, stacklevel: int = 3
-) -> None:
-    """Warn if loading `state` here may lose values that `sharing_call` had not yet shared."""
-    has_fewer_ranks = comm.size < state["size"]
-    if state["local"] and (has_fewer_ranks or not owns(state, comm)):
-        warnings.warn(
-            f"Rank {comm.rank} of {comm.size} is loading a state in which rank {state['rank']} of "
-            f"{state['size']} had values that it had not shared. They return on that rank alone, "
-            "and any that other ranks held are lost, so the resume may not be exact. Save right "
-            f"after {sharing_call}, or load each rank's own state.",
-            stacklevel=stacklevel,
-        )
 
 
 def check_same_history(kind: str, histories: Sequence[object]) -> None:

@@ -114,6 +114,8 @@ def take_in(state: State, partials: Sequence[Partial]) -> None:
         state.collector.merge(ledger)
     except ClashError:  # Perhaps only with a key that has gone.
         state.collector.claim_names_anew()
+        for where, each in ledgers.items():  # So that an error says which partial it is.
+            state.collector.claim(each, where)
         state.collector.merge(ledger)
     state.remember(ledger.marks)
 

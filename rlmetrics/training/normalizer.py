@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias, overload
@@ -299,6 +300,7 @@ class Normalizer:
 
         Args:
             moments: The `moments` of a normalizer of the same shape. No `drain` hands them back.
+                If this is a copy of that one, they must have been read since it was made.
 
         >>> driver = Normalizer(())
         >>> worker = Normalizer(())
@@ -384,6 +386,7 @@ class Normalizer:
             )
         new = _decoded(state["local"]) or self._blank
         checksum = state["checksum"]
+        is_own = states.owns(state, self._comm)
         with self._lock.not_nested():
             for path, before in self._new.items():
                 if checksum in marks_of(before):  # Its own state, so it still knows its copies.
@@ -394,9 +397,14 @@ class Normalizer:
             if state["size"] == 1 < self._comm.size:  # All that one process saw is shared.
                 shared = _together(shared, new)
                 new = self._blank
-            else:
-                states.warn_if_inexact(state, self._comm, "sync")
-            self._start(shared, new if states.owns(state, self._comm) else self._blank)
+            elif state["local"] and (self._comm.size < state["size"] or not is_own):
+                warnings.warn(
+                    f"Rank {state['rank']} of {state['size']} saved this Normalizer with unshared "
+                    "observations, so those of the other ranks since the last sync are lost. Call "
+                    "Normalizer.sync() on every rank before saving, or load each rank's own state.",
+                    stacklevel=2,
+                )
+            self._start(shared, new if is_own else self._blank)
             self._loaded = True
 
     def _before_fork(self) -> None:

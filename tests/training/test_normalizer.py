@@ -494,7 +494,7 @@ def test_state():
     state = through_json(saver.state_dict())
     same, other = (rlm.Normalizer(2, comm=CutOffComm(rank, 2)) for rank in range(2))
     same.load_state_dict(state)
-    with pytest.warns(UserWarning, match="right after sync"):
+    with pytest.warns(UserWarning, match="Normalizer.sync"):
         other.load_state_dict(state)
     assert same.moments == saver.moments
     assert other.moments.count.tolist() == [2, 0]
