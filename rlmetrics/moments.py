@@ -28,7 +28,7 @@ from rlmetrics._base.checks import (
     real_number,
     whole_number,
 )
-from rlmetrics._base.shards import Share, check_weight_fits, locate, read_own_values
+from rlmetrics._base.shards import LocalShards, check_weight_fits, locate, read_own_values
 from rlmetrics._base.summary import Field, Summary
 from rlmetrics._base.weights import Weight, check_weight, spread
 from rlmetrics.comm.collective import exchange, flatten_lists
@@ -396,15 +396,15 @@ def _read_whole(
 ) -> tuple[Array, Weight, Weight]:
     """All the values, their weight, and that weight with 0 for the shards of other ranks."""
     located = locate("values", values, resolve(comm))
-    # A share lacks those shards, so then all of `values` is read anew.
-    array = as_floats(as_array("values", values if isinstance(located, Share) else located))
+    # `located` lacks those shards, so then all of `values` is read anew.
+    array = as_floats(as_array("values", values if isinstance(located, LocalShards) else located))
     checked = None if weight is None else check_weight(weight)
     check_weight_fits("values", array, checked)
-    if not isinstance(located, Share):
+    if not isinstance(located, LocalShards):
         return array, checked, checked
     is_own = np.zeros(array.shape, bool)
-    for piece in located.pieces:
-        is_own[tuple(slice(span.start, span.stop) for span in piece.region)] = True
+    for shard in located.shards:
+        is_own[tuple(slice(span.start, span.stop) for span in shard.region)] = True
     return array, checked, check_weight(is_own * _weights_of(array, checked))
 
 

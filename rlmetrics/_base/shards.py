@@ -1,7 +1,7 @@
 """Values that cannot be read at once: those on a device, and arrays spread over processes.
 
-`locate` checks a value and finds this rank's share of it, without reading anything. `hold` may then
-copy its pieces where they are, `fetch` brings them to the host, and `own_values` joins them.
+`locate` checks a value and finds this rank's shards of it, without reading anything. `hold` may
+then copy them where they are, `fetch` brings them to the host, and `own_values` joins them.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ class Ranks(Protocol):
 
 
 @dataclasses.dataclass(slots=True)
-class Piece:
+class Shard:
     """The values in one region of a larger array."""
 
     region: Region
@@ -47,22 +47,22 @@ class Piece:
     index: int | None = None  # For a scalar that is held in a stack of them: its place there.
 
 
-class Share(NamedTuple):
-    """The pieces of a value that this rank counts. Of a global array, that may be none."""
+class LocalShards(NamedTuple):
+    """The shards of a value that this rank counts. Of a global array, that may be none."""
 
     shape: Shape  # That of the whole value.
-    pieces: list[Piece]
+    shards: list[Shard]
 
     def covers(self, region: Region) -> bool:
-        covered = sum(_size_of(_overlap(region, piece.region)) for piece in self.pieces)
+        covered = sum(_size_of(_overlap(region, shard.region)) for shard in self.shards)
         return covered == _size_of(region)
 
     def is_whole(self) -> bool:
-        return sum(_size_of(piece.region) for piece in self.pieces) == math.prod(self.shape)
+        return sum(_size_of(shard.region) for shard in self.shards) == math.prod(self.shape)
 
     def has_whole_rows(self) -> bool:
         row = _whole(self.shape[1:])
-        return self.is_whole() or all(self.covers((each.region[0], *row)) for each in self.pieces)
+        return self.is_whole() or all(self.covers((each.region[0], *row)) for each in self.shards)
 
 
 def _whole(shape: Shape) -> Region:
@@ -81,32 +81,32 @@ def _overlap(one: Region, other: Region) -> Region:
     return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other))
 
 
-def as_share(array: Any) -> Share:
-    """One whole array as a share. A share stays as it is."""
-    if isinstance(array, Share):
+def as_shards(array: Any) -> LocalShards:
+    """One whole array as a single shard. `LocalShards` stay as they are."""
+    if isinstance(array, LocalShards):
         return array
     shape = tuple(array.shape)
-    return Share(shape, [Piece(_whole(shape), array)])
+    return LocalShards(shape, [Shard(_whole(shape), array)])
 
 
-def locate(what: str, value: Any, comm: Ranks | None, depth: int = 0) -> Array | Share:
-    """Check `value`, and return it as an array if that takes no waiting, or else as a share.
+def locate(what: str, value: Any, comm: Ranks | None, depth: int = 0) -> Array | LocalShards:
+    """Check `value`, and return it as an array if that takes no waiting, or else as shards.
 
-    With no `comm`, the share has all that this process holds. `what` and `depth` are as for
+    With no `comm`, they are all that this process holds. `what` and `depth` are as for
     `as_array`.
     """
     if type(value) is np.ndarray or not _is_remote(what, value, depth):
         return as_array(what, value)
     framework = framework_of(type(value))
     if framework is None:
-        items = [as_share(locate(what, none_as_nan(item), comm, depth + 1)) for item in value]
+        items = [as_shards(locate(what, none_as_nan(item), comm, depth + 1)) for item in value]
         return _stacked(what, items)
     sharding = sharding_of(what, value, framework)
     if sharding is None:
-        return as_share(value)
+        return as_shards(value)
     regions = sharding.local if comm is None else _own_regions(what, sharding, comm)
-    pieces = [Piece(region, sharding.local[region]) for region in regions if _size_of(region)]
-    return Share(tuple(value.shape), pieces)
+    shards = [Shard(region, sharding.local[region]) for region in regions if _size_of(region)]
+    return LocalShards(tuple(value.shape), shards)
 
 
 def _is_remote(what: str, value: Any, depth: int) -> bool:
@@ -121,14 +121,14 @@ def _is_remote(what: str, value: Any, depth: int) -> bool:
     return any(_is_remote(what, item, depth + 1) for item in value)
 
 
-def _stacked(what: str, items: list[Share]) -> Share:
+def _stacked(what: str, items: list[LocalShards]) -> LocalShards:
     check_not_ragged(what, [item.shape for item in items])
-    pieces = [
-        Piece((range(row, row + 1), *piece.region), piece.array)
+    shards = [
+        Shard((range(row, row + 1), *shard.region), shard.array)
         for row, item in enumerate(items)
-        for piece in item.pieces
+        for shard in item.shards
     ]
-    return Share((len(items), *items[0].shape), pieces)
+    return LocalShards((len(items), *items[0].shape), shards)
 
 
 def _own_regions(what: str, sharding: Sharding, comm: Ranks) -> list[Region]:
@@ -165,21 +165,23 @@ def _processes_in_order(what: str, sharding: Sharding, comm: Ranks) -> tuple[Seq
     )
 
 
-def locate_weight(weight: Any) -> Weight | Share:
+def locate_weight(weight: Any) -> Weight | LocalShards:
     """Check as much of a weight as can be read without waiting."""
     if weight is None:
         return None
     located = weight if type(weight) in NUMBER_TYPES else locate("weight", weight, None)
-    return located if isinstance(located, Share) else check_weight(located)
+    return located if isinstance(located, LocalShards) else check_weight(located)
 
 
-def check_weight_fits(what: str, located: Array | Share, weight: Weight | Share) -> None:
+def check_weight_fits(
+    what: str, located: Array | LocalShards, weight: Weight | LocalShards
+) -> None:
     """Raise unless this rank has a weight for each of its values."""
     if weight is None or isinstance(weight, float) or weight.shape == ():
         return
     check_weight_shape(what, located.shape, weight.shape)
-    if isinstance(weight, Share):
-        regions = [_region_of_weight(weight, piece.region) for piece in as_share(located).pieces]
+    if isinstance(weight, LocalShards):
+        regions = [_region_of_weight(weight, shard.region) for shard in as_shards(located).shards]
         if not all(map(weight.covers, regions)):
             raise ValueError(
                 f"Another process holds the weights for this one's part of {what}. "
@@ -187,19 +189,19 @@ def check_weight_fits(what: str, located: Array | Share, weight: Weight | Share)
             )
 
 
-def _region_of_weight(weight: Share, region: Region) -> Region:
+def _region_of_weight(weight: LocalShards, region: Region) -> Region:
     """The part of `weight` that broadcasts to `region` of the values."""
     return tuple(range(1) if size == 1 else span for size, span in zip(weight.shape, region))
 
 
-def hold(pieces: Sequence[Piece]) -> None:
-    """Give each piece a copy of its array, so that the owner may change or donate the original.
+def hold(shards: Sequence[Shard]) -> None:
+    """Give each shard a copy of its array, so that the owner may change or donate the original.
 
     It waits for no device. Scalars in one place are copied by one operation.
     """
     copies: dict[int, Any] = {}  # By `id`: a copy, and for a scalar its place in that.
     scalars: dict[Any, list[Any]] = {}
-    for array in {id(piece.array): piece.array for piece in pieces}.values():
+    for array in {id(shard.array): shard.array for shard in shards}.values():
         framework = framework_of(type(array))
         if framework is None:
             copies[id(array)] = array.copy(), None
@@ -212,37 +214,37 @@ def hold(pieces: Sequence[Piece]) -> None:
             few = alike[start : start + _LONGEST_STACK]
             stack = framework.stack(few)
             copies |= {id(scalar): (stack, index) for index, scalar in enumerate(few)}
-    for piece in pieces:
-        piece.array, piece.index = copies[id(piece.array)]
+    for shard in shards:
+        shard.array, shard.index = copies[id(shard.array)]
 
 
-def fetch(pieces: Sequence[Piece], *, are_held: bool = False) -> None:
-    """Give each piece its values as a numpy array, by a few transfers for all of them."""
-    for framework, alike in grouped(pieces, lambda piece: framework_of(type(piece.array))).items():
+def fetch(shards: Sequence[Shard], *, are_held: bool = False) -> None:
+    """Give each shard its values as a numpy array, by a few transfers for all of them."""
+    for framework, alike in grouped(shards, lambda shard: framework_of(type(shard.array))).items():
         if framework is None:
             continue
-        sources = {id(piece.array): piece.array for piece in alike}
+        sources = {id(shard.array): shard.array for shard in alike}
         if are_held:
             framework.wait(list(sources.values()))
         on_host = dict(zip(sources, framework.read(list(sources.values()))))
-        for piece in alike:
-            array = as_array("An array", on_host[id(piece.array)])
-            piece.array = array if piece.index is None else array[piece.index, ...]
+        for shard in alike:
+            array = as_array("An array", on_host[id(shard.array)])
+            shard.array = array if shard.index is None else array[shard.index, ...]
 
 
-def paste(share: Share, region: Region | None = None) -> Array:
-    """What a fetched share has of `region`, by default of the whole value, with 0 elsewhere."""
+def paste(local: LocalShards, region: Region | None = None) -> Array:
+    """What fetched shards have of `region`, by default of the whole value, with 0 elsewhere."""
     if region is None:
-        region = _whole(share.shape)
-    if len(share.pieces) == 1 and share.pieces[0].region == region:
-        return np.reshape(share.pieces[0].array, _shape_of(region))
-    dtypes = {piece.array.dtype for piece in share.pieces} or {float}
+        region = _whole(local.shape)
+    if len(local.shards) == 1 and local.shards[0].region == region:
+        return np.reshape(local.shards[0].array, _shape_of(region))
+    dtypes = {shard.array.dtype for shard in local.shards} or {float}
     pasted = np.zeros(_shape_of(region), np.result_type(*dtypes))
-    for piece in share.pieces:
-        common = _overlap(piece.region, region)
+    for shard in local.shards:
+        common = _overlap(shard.region, region)
         if _size_of(common):
-            source = piece.array.reshape(_shape_of(piece.region))
-            pasted[_index(common, region)] = source[_index(common, piece.region)]
+            source = shard.array.reshape(_shape_of(shard.region))
+            pasted[_index(common, region)] = source[_index(common, shard.region)]
     return pasted
 
 
@@ -251,34 +253,34 @@ def _index(part: Region, outer: Region) -> tuple[slice, ...]:
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, outer))
 
 
-def own_values(share: Share, weight: Weight | Share) -> tuple[Array, Weight]:
-    """The rows that a fetched share lies in, and a weight that is 0 outside its pieces."""
-    if isinstance(weight, Share) and (weight.is_whole() or not weight.shape):
+def own_values(local: LocalShards, weight: Weight | LocalShards) -> tuple[Array, Weight]:
+    """The rows that fetched shards lie in, and a weight that is 0 outside them."""
+    if isinstance(weight, LocalShards) and (weight.is_whole() or not weight.shape):
         weight = check_weight(paste(weight))  # A number that only other ranks hold is 0 here.
-    if share.is_whole() and not isinstance(weight, Share):
-        return paste(share), weight
-    if not share.pieces:
-        return np.empty((0, *share.shape[1:])), None
-    rows = sorted({row for piece in share.pieces for row in piece.region[0]})
-    region = range(rows[0], rows[-1] + 1), *_whole(share.shape[1:])
-    ones = [Piece(piece.region, np.ones(piece.array.shape, bool)) for piece in share.pieces]
-    weights = paste(Share(share.shape, ones), region)
+    if local.is_whole() and not isinstance(weight, LocalShards):
+        return paste(local), weight
+    if not local.shards:
+        return np.empty((0, *local.shape[1:])), None
+    rows = sorted({row for shard in local.shards for row in shard.region[0]})
+    region = range(rows[0], rows[-1] + 1), *_whole(local.shape[1:])
+    ones = [Shard(shard.region, np.ones(shard.array.shape, bool)) for shard in local.shards]
+    weights = paste(LocalShards(local.shape, ones), region)
     if isinstance(weight, float):  # The elements of all ranks share it.
-        weights = weights * (weight / math.prod(share.shape))
+        weights = weights * (weight / math.prod(local.shape))
     elif weight is not None:
-        given = as_share(weight.array if isinstance(weight, Weights) else weight)
+        given = as_shards(weight.array if isinstance(weight, Weights) else weight)
         weights = weights * paste(given, _region_of_weight(given, region))
     own = np.subtract(rows, rows[0])
-    return paste(share, region)[own], check_weight(weights[own])
+    return paste(local, region)[own], check_weight(weights[own])
 
 
 def read_own_values(what: str, value: Any, weight: Any, comm: Ranks) -> tuple[Array, Weight]:
     """Check and read the values that this rank counts, with their weight. It waits for a device."""
     weight = locate_weight(weight)
-    share = as_share(locate(what, value, comm))
-    check_weight_fits(what, share, weight)
-    fetch(share.pieces + weight.pieces if isinstance(weight, Share) else share.pieces)
-    return own_values(share, weight)
+    local = as_shards(locate(what, value, comm))
+    check_weight_fits(what, local, weight)
+    fetch(local.shards + weight.shards if isinstance(weight, LocalShards) else local.shards)
+    return own_values(local, weight)
 
 
 def own_part(what: str, value: Any, comm: Ranks, whole_axes: int = 0) -> Array:

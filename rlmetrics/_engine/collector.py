@@ -21,10 +21,10 @@ from rlmetrics._base.arrays import (
     framework_of,
 )
 from rlmetrics._base.shards import (
-    Piece,
+    LocalShards,
     Ranks,
-    Share,
-    as_share,
+    Shard,
+    as_shards,
     check_weight_fits,
     fetch,
     hold,
@@ -56,7 +56,7 @@ _SPARE_KEYS = 4096
 # Beyond this, a copy of a copy joins its oldest ledgers, which their origins may then refuse.
 _MOST_INHERITED = 8
 
-_ARRAY_WEIGHTS = Weights, Share
+_ARRAY_WEIGHTS = Weights, LocalShards
 
 
 class _Branch:
@@ -392,10 +392,12 @@ def _entry(leaf: Leaf, value: Any, weight: Any, masks: Sequence[Any], comm: Rank
         # An array of objects may hold anything where its mask is false, so it is checked later.
         value = locate(what, value, comm)
     check_weight_fits(what, value, weight)
-    entry = Entry(leaf, value, weight, is_unread=type(value) is Share or type(weight) is Share)
+    entry = Entry(
+        leaf, value, weight, is_unread=type(value) is LocalShards or type(weight) is LocalShards
+    )
     if masks and leaf.kind == NUMBER and value.shape:  # A single number describes all envs.
         entry.masks = [_located_mask(what, mask, entry) for mask in masks]
-        entry.is_unread |= Share in map(type, entry.masks)
+        entry.is_unread |= LocalShards in map(type, entry.masks)
         if not entry.is_unread:
             _resolve(entry)
     return entry
@@ -408,16 +410,16 @@ def _located_mask(what: str, mask: Any, entry: Entry) -> Any:
             f"{what} has shape {entry.value.shape}, but a mask beside it or above it, whose key "
             f"starts with '_', has shape {located.shape}. If that is no mask, give it another key."
         )
-    if not (as_share(located).is_whole() and as_share(entry.value).is_whole()):
+    if not (as_shards(located).is_whole() and as_shards(entry.value).is_whole()):
         raise ValueError(f"{what} or its mask is spread over processes. Pass the mask as weight.")
     return located
 
 
 def _resolve(entry: Entry) -> None:
-    """Bring an entry whose pieces are on the host to one array and its weight."""
-    array, weight = own_values(as_share(entry.value), entry.weight)
+    """Bring an entry whose shards are on the host to one array and its weight."""
+    array, weight = own_values(as_shards(entry.value), entry.weight)
     if entry.masks:
-        rows = np.all([paste(as_share(mask)) for mask in entry.masks], axis=0)
+        rows = np.all([paste(as_shards(mask)) for mask in entry.masks], axis=0)
         picked = as_array(repr(entry.leaf.name), array[rows])
         if isinstance(weight, Weights):  # Objects may have turned out to be arrays.
             new_axes = tuple(range(array.ndim, picked.ndim))
@@ -428,20 +430,20 @@ def _resolve(entry: Entry) -> None:
 
 def _row_shapes(entry: Entry) -> Iterator[tuple[Key, Shape]]:
     """The keys that take the entry's rows, with the shape of one."""
-    share = as_share(entry.value)
+    local = as_shards(entry.value)
     for key, view in entry.leaf.views.items():
         if view.traits.form is Form.VALUES:
             continue
-        if view.traits.keeps > 1 and not share.has_whole_rows():
+        if view.traits.keeps > 1 and not local.has_whole_rows():
             raise ValueError(
                 f"{key.name!r} is sharded along a later axis, so no rank has whole rows to "
                 "keep. Shard it along its first axis only."
             )
         # An empty list fits any rows, and so do single numbers that are all NaN or masked.
-        if len(share.shape) > 1:
-            yield key, share.shape[1:]
+        if len(local.shape) > 1:
+            yield key, local.shape[1:]
         elif view.traits.form is Form.RAW or entry.is_unread:
-            if share.shape != (0,) and share.pieces:
+            if local.shape != (0,) and local.shards:
                 yield key, ()
         elif any(len(block.values) for block in present_blocks(entry.value, entry.weight)):
             yield key, ()
@@ -470,27 +472,27 @@ def _keep_on_host(entry: Entry) -> int:
 def _keep_unread(entries: Sequence[Entry]) -> int:
     """Copy the arrays of entries where they are. Return about how many bytes those take."""
     for entry in entries:
-        entry.value = as_share(entry.value)
-        entry.masks = list(map(as_share, entry.masks))
+        entry.value = as_shards(entry.value)
+        entry.masks = list(map(as_shards, entry.masks))
         if isinstance(entry.weight, Weights):
-            entry.weight = as_share(entry.weight.array)
-    pieces = _pieces_of(entries)
-    size = sum(math.prod(each.array.shape) * each.array.dtype.itemsize for each in pieces)
-    hold(pieces)
-    return int(size + _BYTES_PER_SLOT * _SLOTS_PER_ENTRY * len(pieces))
+            entry.weight = as_shards(entry.weight.array)
+    shards = _shards_of(entries)
+    size = sum(math.prod(each.array.shape) * each.array.dtype.itemsize for each in shards)
+    hold(shards)
+    return int(size + _BYTES_PER_SLOT * _SLOTS_PER_ENTRY * len(shards))
 
 
-def _pieces_of(entries: Iterable[Entry]) -> list[Piece]:
-    """Each piece once, although the entries of a call have one weight."""
+def _shards_of(entries: Iterable[Entry]) -> list[Shard]:
+    """Each shard once, although the entries of a call have one weight."""
     parts = [part for entry in entries for part in (entry.value, entry.weight, *entry.masks)]
-    shares = {id(part): part for part in parts if type(part) is Share}
-    return [piece for share in shares.values() for piece in share.pieces]
+    on_devices = {id(part): part for part in parts if type(part) is LocalShards}
+    return [shard for local in on_devices.values() for shard in local.shards]
 
 
 def _read(entries: Sequence[Entry], are_held: bool) -> None:
     """Bring entries to the host, and finish checking them. It can be done again."""
     unread = [entry for entry in entries if entry.is_unread]
-    fetch(_pieces_of(unread), are_held=are_held)
+    fetch(_shards_of(unread), are_held=are_held)
     for entry in unread:
         _resolve(entry)
 

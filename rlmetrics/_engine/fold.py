@@ -39,10 +39,10 @@ class Entry:
     """One leaf's value in one call, unless that is a plain number under a simple rule."""
 
     leaf: Leaf
-    # An array; a `Share` until it has been read; `Summarised`, if it was large; or the `Ledger` of
-    # a `merge`. A string is an array of one object, and None an empty array.
+    # An array; `LocalShards` until it has been read; `Summarised`, if it was large; or the
+    # `Ledger` of a `merge`. A string is an array of one object, and None an empty array.
     value: Any
-    weight: Any = None  # A `Weight`, or a `Share` until it has been read.
+    weight: Any = None  # A `Weight`, or `LocalShards` until it has been read.
     masks: Sequence[Any] = ()  # Those of vector infos, which pick its rows.
     is_unread: bool = False  # Whether any of the three has yet to come from a device.
 

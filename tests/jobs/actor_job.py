@@ -37,7 +37,7 @@ def check(call):
         driver.merge(*(call(rank, "work", rank, interval) for rank in range(SIZE)))
         with pytest.raises(TypeError, match="'loss'"):
             call(1, "add", {"loss": np.ones(2, complex)})
-        with pytest.raises(ValueError, match=r"'all' is a dict .* but a number"):
+        with pytest.raises(ValueError, match=r"'all' is a dict .* but a number in partial 0"):
             driver.merge(call(1, "add", {"all": 1}))
         clock.now += scenario.SECONDS
         assert_same(driver.reduce(), scenario.expected(SIZE, interval), 1e-12)
