@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import sys
 from typing import Any, Protocol, runtime_checkable
 
 from rlmetrics._base.checks import describe
+
+_WORLD_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 @runtime_checkable
@@ -111,6 +115,30 @@ def _is_communicator(comm: object) -> bool:
         return False
     # A raw torch process group has all three, but as methods.
     return not (callable(comm.rank) or callable(comm.size))
+
+
+def refuse_under_launcher(owner: str) -> None:
+    """Raise if this process is one of several.
+
+    Args:
+        owner: The name of the class that has been given no communicator.
+
+    >>> refuse_under_launcher("Logger")
+    """
+    sizes = {variable: os.environ.get(variable) for variable in _WORLD_SIZES}
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        sizes["torch.distributed.get_world_size()"] = distributed.get_world_size()
+    # To call it would start JAX's back end, after which the processes could not connect.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    sizes["JAX's process_count()"] = getattr(state, "num_processes", None)
+    for source, size in sizes.items():
+        if str(size).isdecimal() and int(str(size)) > 1:
+            raise ValueError(
+                f"This process is one of several ({source}={size}), but its {owner} has no "
+                "communicator, so each rank would act as if it were the only one. Pass the ranks' "
+                "communicator as comm, or comm=LocalComm() if this process is meant to work alone."
+            )
 
 
 def check_travels(comm: Communicator) -> Communicator:

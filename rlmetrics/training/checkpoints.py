@@ -14,9 +14,8 @@ from typing import Any, SupportsInt
 from rlmetrics._base.checks import check_callable, describe, whole_number
 from rlmetrics._engine import states
 from rlmetrics._engine.lock import Lock
-from rlmetrics.comm.protocol import Communicator, check_travels, resolve
+from rlmetrics.comm.protocol import Communicator, check_travels, refuse_under_launcher, resolve
 from rlmetrics.sinks._files import as_path, free_dropped_path, move, sync
-from rlmetrics.training._process import refuse_under_launcher
 
 # For clean-up that a later save will do. Windows cannot move a checkpoint that is open.
 _SKIPPED_IF_OPEN = contextlib.suppress(PermissionError)

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, SupportsInt
 from rlmetrics._base.checks import as_list, check_callable, describe, whole_number
 from rlmetrics._engine import states
 from rlmetrics._engine.lock import Lock, watch_forks
+from rlmetrics.comm.protocol import refuse_under_launcher
 from rlmetrics.metrics import Metrics
 from rlmetrics.sinks._files import TextSink, check_row_size
 from rlmetrics.sinks._rows import Row, Sink, copy_row, plain_row
 from rlmetrics.training._outbox import NO_ROW, ROW_LIMIT, Outbox, QueuedRow
-from rlmetrics.training._process import refuse_under_launcher
 from rlmetrics.trees import Tree, children
 
 

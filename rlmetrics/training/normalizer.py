@@ -18,11 +18,10 @@ from rlmetrics._engine import states
 from rlmetrics._engine.lock import Lock, watch_forks
 from rlmetrics._engine.states import decode, encode
 from rlmetrics.comm.collective import exchange
-from rlmetrics.comm.protocol import Communicator, resolve
+from rlmetrics.comm.protocol import Communicator, refuse_under_launcher, resolve
 from rlmetrics.moments import Moments
 from rlmetrics.training import _copies, _running
 from rlmetrics.training._copies import marks_of, snapshots_of, with_marks
-from rlmetrics.training._process import refuse_under_launcher
 from rlmetrics.training._running import Operands
 from rlmetrics.trees import Path, leaves, name_of, nest
 
