@@ -181,8 +181,8 @@ class FileSink(abc.ABC):
             return contents
         dropped = _set_aside(self._path, [contents.torn], self._header_end)
         warnings.warn(
-            f"The last row of {self._path} is not whole, as if a run was killed while writing it, "
-            f"or a quote was left open. It has been moved to {dropped.name}.",
+            f"The last row of {self._path} is not whole, as if a run was killed while writing it. "
+            f"It has been moved to {dropped.name}.",
             stacklevel=3,
         )
         return self._contents()

@@ -256,6 +256,9 @@ class CSV(TextSink):
         width = len(table.names)
         if not is_torn and not any(map(str.strip, cells)):
             return None
+        inner_lines = data.splitlines()[1:] if is_torn else []
+        if any(line.count(table.separator.encode()) >= width - 1 > 0 for line in inner_lines):
+            raise self._refusal(f"line {number} opens a quote that runs over what may be rows")
         if is_torn or (len(cells) < width and not data.endswith(LINE_ENDS)):
             return "torn"
         if len(cells) > width:

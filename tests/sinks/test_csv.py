@@ -159,6 +159,7 @@ def test_what_a_spreadsheet_saved_is_continued(path, before, after):
         ("step,a\n1,2,5\n", "3 cells"),
         ('step,a\n"1,000",2\n', "'1,000', not a whole number"),
         ('step,a\n1,"5"x\n', "quote out of place"),
+        ('step,a\n1,"oops\n2,5\n3,6\n', "line 2 opens a quote"),
     ],
 )
 def test_what_cannot_be_continued_is_named(path, text, cause):
