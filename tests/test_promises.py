@@ -22,6 +22,7 @@ from tests.support import INF, NAN, ROOT, Clock, CutOffComm, assert_same, need
 FIXTURES = ROOT / "tests/fixtures"
 SECOND_RELEASE = FIXTURES / "release_4d14783"
 THIRD_RELEASE = FIXTURES / "release_c25ddc9"
+FORMAT_1 = json.loads((FIXTURES / "state_format_1.json").read_text())
 SIGNATURES = {
     "c45ea1c": json.loads((FIXTURES / "signatures_format_1.json").read_text()),
     "4d14783": json.loads((SECOND_RELEASE / "signatures.json").read_text()),
@@ -146,6 +147,49 @@ def test_reducers():
     old = list(results(stored("reducers"), every_reducer()))
     assert_same(old, list(results(every_reducer(), every_reducer())), tolerance=0)
     assert (old[1]["ever"], old[1]["range"], old[1]["inside"]) == (22, 6, pytest.approx(220 / 6))
+
+
+def test_format_1_of_metrics_and_logger_loads():
+    # Every key got 1 and 2 in an interval that was logged at step 100, and then 3 and NaN.
+    # "sketch" also got the numbers up to 2,000. Each interval lasted 2 seconds.
+    rules = {
+        "mean": rlm.Mean(),
+        "rows": rlm.Mean(axis=0),
+        "low": rlm.Min(),
+        "high": rlm.Max(),
+        "sum": rlm.Sum(),
+        "last": rlm.Last(),
+        "stats": rlm.Stats(),
+        "concat": rlm.Concat(),
+        "exact": rlm.Quantiles(0.5),
+        "sketch": rlm.Quantiles(0.5),
+        "rate": rlm.Rate(),
+        "window": rlm.Window(3),
+        "lifetime": rlm.Lifetime(),
+        "ema": rlm.Ema(0.5),
+    }
+    metrics = rlm.Metrics(rules, clock=Clock())
+    logger = rlm.Logger(metrics, [])
+    logger.load_state_dict(FORMAT_1["logger"])
+    metrics.add({**dict.fromkeys(rules, 5), "rows": [[5, 5]]})
+    row = logger.log(160)
+    assert row.pop("sketch/p50") == pytest.approx(999, rel=0.01)
+    wanted = {
+        **{"mean": 4.0, "rows": np.array([4.0, 4.0]), "low": 3, "high": 5, "sum": 8, "last": 5},
+        **{"stats/mean": 4.0, "stats/std": 1.0, "stats/min": 3, "stats/max": 5, "stats/count": 2},
+        **{"concat": np.array([3, np.nan, 5]), "exact/p50": 4.0, "rate": 4.0, "window": 10 / 3},
+        **{"lifetime": 11, "ema": 2.75, "tree/7/text": "é", "tree/none": None, "nans/mean": 1},
+        **{"iteration": 1, "time/elapsed": 4.0, "time/steps_per_second": 30.0},
+    }
+    assert_same({name: row[name] for name in wanted}, wanted)
+
+
+def test_format_1_of_normalizer_loads():
+    normalizer = rlm.Normalizer({"scalar": (), "vector": 2})
+    normalizer.load_state_dict(FORMAT_1["normalizer"])
+    scalar, vector = normalizer.moments.values()
+    assert_same([scalar.count, scalar.nans, scalar.mean, scalar.var(1)], [3, 1, 2.0, 1.0])
+    assert_same([vector.mean, vector.max], [np.array([2.0, 2.0]), np.array([3.0, 3.0])])
 
 
 def test_a_state_with_subclasses_of_built_in_reducers():

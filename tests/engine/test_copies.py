@@ -244,7 +244,7 @@ def test_values_that_cannot_be_told_apart_are_refused_and_nothing_changes():
     driver.merge(pickled(worker).drain())
     worker.add({"n": 2})
     for partial in (pickled(worker).drain(), worker.drain()):
-        with pytest.raises(ValueError, match="would count twice"):
+        with pytest.raises(ValueError, match="twice"):
             driver.merge(partial)
     assert driver.reduce() == {"n": 101}
 

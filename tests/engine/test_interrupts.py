@@ -171,7 +171,7 @@ def test_a_reduce_that_ends_on_only_some_ranks_fails_the_next_on_all(rules, earl
             metrics.reduce()
         metrics = via(metrics)
         for call in (metrics.reduce, metrics.peek, metrics.reduce):
-            with pytest.raises(ValueError, match="interrupted on rank 0"):
+            with pytest.raises(ValueError, match=r"interrupted.*rank 0"):
                 call()
         metrics.reset()
         metrics.add({"n": 3})

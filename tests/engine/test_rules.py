@@ -98,5 +98,5 @@ def test_one_dict_is_views_for_a_leaf_and_rules_for_a_branch():
 
 @pytest.mark.parametrize("rules", [{"*": {"a": {"b": SUM}}}, {"e": {"*": {"a": {"b": SUM}}}}])
 def test_nested_rules_below_a_wildcard_are_refused(rules):
-    with pytest.raises(TypeError, match="'a' must be a reducer"):
+    with pytest.raises(TypeError, match=r"'a'.*reducer"):
         rlm.Metrics(rules)

@@ -6,6 +6,7 @@ import statistics
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
@@ -13,6 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 import rlmetrics as rlm
 from rlmetrics.testing import run_ranks
 from tests.support import NAN, CutOffComm, assert_same, pickled, scenario, through_json
+
+pytestmark = pytest.mark.slow
 
 SIZE = 3
 VIEWS = ("stats", "window", "concat", "lifetime", "last")

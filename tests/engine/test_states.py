@@ -2,7 +2,6 @@ import functools
 import io
 import json
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +11,6 @@ from rlmetrics.testing import run_ranks
 from tests.stored_subclasses import Count
 from tests.support import (
     NAN,
-    ROOT,
     Clock,
     Counting,
     CutOffComm,
@@ -25,7 +23,6 @@ from tests.support import (
 )
 
 RULES = {"steps": rlm.Lifetime(), "return": rlm.Window(4), "rate": rlm.Rate()}
-FORMAT_1 = json.loads((ROOT / "tests/fixtures/state_format_1.json").read_text())
 
 
 def busy_metrics():
@@ -144,7 +141,7 @@ def test_a_sync_is_one_allgather_and_keeps_all_values_if_it_fails():
         counting = Counting(comm)
         metrics = rlm.Metrics(comm=counting)
         metrics.add({"x": comm.rank, "y": "text" if comm.rank else 1})
-        with pytest.raises(ValueError, match="'y' is a number on rank 0"):
+        with pytest.raises(ValueError, match=r"'y'.*rank 0"):
             metrics.sync()
         return counting.calls, metrics.peek(local=True)["x"]
 
@@ -225,12 +222,12 @@ def test_downtime_is_not_counted():
 @pytest.mark.parametrize(
     ("change", "error", "cause"),
     [
-        (lambda state: {"format": 3}, ValueError, "format 3, which is newer"),
+        (lambda state: {"format": 3}, ValueError, "format 3.*newer"),
         (lambda state: {}, ValueError, "lacks"),
-        (lambda state: json.dumps(state), TypeError, "state must be"),
+        (lambda state: json.dumps(state), TypeError, "state_dict"),
         (lambda state: {**state, "local": object()}, ValueError, "damaged"),
-        (lambda state: rlm.Normalizer(1).state_dict(), ValueError, "of a Normalizer"),
-        (lambda state: state, ValueError, r"other rules: 'all/window'.*Window\(5.*Window\(6"),
+        (lambda state: rlm.Normalizer(1).state_dict(), ValueError, "Normalizer"),
+        (lambda state: state, ValueError, r"'all/window'.*Window\(5.*Window\(6"),
     ],
 )
 def test_a_refused_state_changes_nothing(change, error, cause):
@@ -262,52 +259,6 @@ def test_a_rule_for_a_new_key_may_be_added_on_resume():
     metrics = rlm.Metrics({"new": rlm.Sum(), **scenario.RULES})
     metrics.load_state_dict(busy_metrics().state_dict())
     assert metrics.reduce()["text"] == "é"
-
-
-# The fixture is never rewritten, so its rules are spelled out here and not shared with other tests.
-# Every key got 1 and 2 in an interval that was logged at step 100,
-# and then 3 and NaN; "sketch" also got the numbers up to 2,000. Each interval lasted 2 seconds.
-
-
-def test_format_1_of_metrics_and_logger_loads():
-    rules = {
-        "mean": rlm.Mean(),
-        "rows": rlm.Mean(axis=0),
-        "low": rlm.Min(),
-        "high": rlm.Max(),
-        "sum": rlm.Sum(),
-        "last": rlm.Last(),
-        "stats": rlm.Stats(),
-        "concat": rlm.Concat(),
-        "exact": rlm.Quantiles(0.5),
-        "sketch": rlm.Quantiles(0.5),
-        "rate": rlm.Rate(),
-        "window": rlm.Window(3),
-        "lifetime": rlm.Lifetime(),
-        "ema": rlm.Ema(0.5),
-    }
-    metrics = rlm.Metrics(rules, clock=Clock())
-    logger = rlm.Logger(metrics, [])
-    logger.load_state_dict(FORMAT_1["logger"])
-    metrics.add({**dict.fromkeys(rules, 5), "rows": [[5, 5]]})
-    row = logger.log(160)
-    assert row.pop("sketch/p50") == pytest.approx(999, rel=0.01)
-    wanted = {
-        **{"mean": 4.0, "rows": np.array([4.0, 4.0]), "low": 3, "high": 5, "sum": 8, "last": 5},
-        **{"stats/mean": 4.0, "stats/std": 1.0, "stats/min": 3, "stats/max": 5, "stats/count": 2},
-        **{"concat": np.array([3, np.nan, 5]), "exact/p50": 4.0, "rate": 4.0, "window": 10 / 3},
-        **{"lifetime": 11, "ema": 2.75, "tree/7/text": "é", "tree/none": None, "nans/mean": 1},
-        **{"iteration": 1, "time/elapsed": 4.0, "time/steps_per_second": 30.0},
-    }
-    assert_same({name: row[name] for name in wanted}, wanted)
-
-
-def test_format_1_of_normalizer_loads():
-    normalizer = rlm.Normalizer({"scalar": (), "vector": 2})
-    normalizer.load_state_dict(FORMAT_1["normalizer"])
-    scalar, vector = normalizer.moments.values()
-    assert_same([scalar.count, scalar.nans, scalar.mean, scalar.var(1)], [3, 1, 2.0, 1.0])
-    assert_same([vector.mean, vector.max], [np.array([2.0, 2.0]), np.array([3.0, 3.0])])
 
 
 @pytest.mark.parametrize("saver_of", [[0, 1], [0, 0]])

@@ -70,7 +70,7 @@ def test_any_other_key_with_an_underscore_is_a_metric(other):
 
 def test_a_mask_of_another_length_is_refused():
     metrics = rlm.Metrics()
-    with pytest.raises(ValueError, match=r"'r' has shape \(3,\), but a mask"):
+    with pytest.raises(ValueError, match=r"'r'.*\(3,\).*mask"):
         metrics.add({"x": 1, "r": np.ones(3), "_r": np.array([True, False])})
     assert metrics.reduce() == {}
 

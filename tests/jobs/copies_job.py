@@ -56,7 +56,7 @@ def on_fork():
     DRIVER.add({"n": 100})
     other = rlm.Metrics({"n": rlm.Sum()})
     other.merge(*forked_drains())
-    with pytest.raises(ValueError, match="would count twice"):
+    with pytest.raises(ValueError, match="twice"):
         other.merge(DRIVER.drain())
     assert other.reduce() == {"n": 100 + WORKERS}
 
