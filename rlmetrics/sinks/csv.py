@@ -100,6 +100,11 @@ class _Table:
             if match and not _THOUSANDS.fullmatch(cell):
                 self.marks[name] = match["mark"]
 
+    def may_be_row(self, line: bytes) -> bool:
+        """Whether a line inside an open quote has a step and all cells, unlike one of prose."""
+        cells = line.split(self.separator.encode())
+        return len(cells) >= len(self.names) and cells[self.step_column].strip().isdigit()
+
     def format_row(self, row: Row, step: int) -> tuple[str, list[str]]:
         """Return the line of a row, and the names that the header must gain first."""
         cells: Row = {"step": step}
@@ -256,8 +261,7 @@ class CSV(TextSink):
         width = len(table.names)
         if not is_torn and not any(map(str.strip, cells)):
             return None
-        inner_lines = data.splitlines()[1:] if is_torn else []
-        if any(line.count(table.separator.encode()) >= width - 1 > 0 for line in inner_lines):
+        if is_torn and any(map(table.may_be_row, data.splitlines()[1:])):
             raise self._refusal(f"line {number} opens a quote that runs over what may be rows")
         if is_torn or (len(cells) < width and not data.endswith(LINE_ENDS)):
             return "torn"
