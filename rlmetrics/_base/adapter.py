@@ -33,8 +33,8 @@ class Framework(Protocol):
     def is_remote(self, array: Any) -> bool:
         """Whether it is global, on a device, or not yet computed."""
 
-    def as_number(self, array: Any) -> float | None:
-        """The value of a real scalar that is not remote, and None for any other array."""
+    def as_number(self, array: Any) -> complex | None:
+        """The value of a scalar that is not remote, or else None. It takes no subclass."""
 
     def place(self, array: Any) -> Hashable:
         """Equal for arrays that can be stacked on their device."""

@@ -42,6 +42,9 @@ NUMBER_TYPES: frozenset[type] = WHOLE_TYPES | {float, np.float16, np.float32, np
 _MAX_DIMENSIONS = 32
 _THIRD_PARTY = 2  # What `dtype.isbuiltin` is for bfloat16 and its relatives.
 
+# A framework's `as_number`, for each of its own array types that `framework_of` has seen.
+NUMBER_READERS: dict[type, Callable[[Any], complex | None]] = {}
+
 
 def _find_framework(cls: type) -> Framework | None:
     """The adapter for arrays of this type, which is loaded when the first of them is seen."""
@@ -50,10 +53,12 @@ def _find_framework(cls: type) -> Framework | None:
     if hasattr(torch, "Tensor") and issubclass(cls, torch.Tensor):
         from rlmetrics._base import torch_tensors
 
+        NUMBER_READERS.update(dict.fromkeys(torch_tensors.PLAIN, torch_tensors.as_number))
         return torch_tensors
     if cls.__name__ == "ArrayImpl" and "jax" in sys.modules:
         from rlmetrics._base import jax_arrays
 
+        NUMBER_READERS[cls] = jax_arrays.as_number
         return jax_arrays
     return None
 

@@ -91,10 +91,10 @@ def _is_on_this_host(layout: Any) -> bool:
     return is_on_cpu and layout.is_fully_addressable
 
 
-def as_number(array: Any) -> float | None:
-    if array.shape or array.dtype.kind == "c" or is_remote(array):
+def as_number(array: Any) -> complex | None:
+    if array.shape or is_remote(array):
         return None
-    number: float = np.asarray(array).item()  # Three times as fast as `array.item()`.
+    number: complex = np.asarray(array).item()  # Three times as fast as `array.item()`.
     return number
 
 

@@ -14,10 +14,8 @@ from rlmetrics._base.checks import import_optional
 
 torch: Any = import_optional("torch", extra="torch")
 
-_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _NUMPY_FLOATS = frozenset({torch.float16, torch.float32, torch.float64})
-_INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
-_REAL = _NUMPY_FLOATS | _INTEGERS | {torch.bfloat16}
 _GATHER_FIRST = "Call full_tensor() on every rank first."
 
 
@@ -42,13 +40,13 @@ def _check(array: Any) -> None:
 
 def _is_opaque(array: Any) -> bool:
     """Whether it is a wrapper such as `MaskedTensor`, which keeps its values to itself."""
-    if type(array) in _PLAIN or _is_dtensor(array) or _is_pending(array):
+    if type(array) in PLAIN or _is_dtensor(array) or _is_pending(array):
         return False
     return type(array.detach()).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _is_dtensor(array: Any) -> bool:
-    return type(array) not in _PLAIN and hasattr(array, "device_mesh")
+    return type(array) not in PLAIN and hasattr(array, "device_mesh")
 
 
 def _is_pending(array: Any) -> bool:
@@ -109,12 +107,11 @@ def _plain(array: Any) -> Any:
 
 def is_remote(array: Any) -> bool:
     # A subclass may be global or unfinished, even on the CPU.
-    return not (array.is_cpu and type(array) in _PLAIN)
+    return not (array.is_cpu and type(array) in PLAIN)
 
 
-def as_number(array: Any) -> float | None:
-    # `is_remote` is written out, since the call would add a tenth to the time of a scalar.
-    if type(array) in _PLAIN and array.is_cpu and not array.ndim and array.dtype in _REAL:
+def as_number(array: Any) -> complex | None:
+    if array.is_cpu and not array.dim():  # `ndim` would add a tenth to a scalar's time.
         try:
             return array.item()  # type: ignore[no-any-return]
         except RuntimeError:  # Such as inside `vmap`. Reading it as an array will say so.

@@ -14,11 +14,11 @@ import numpy as np
 
 from rlmetrics._base.arrays import (
     BLOCK,
+    NUMBER_READERS,
     NUMBER_TYPES,
     Shape,
     as_array,
     check_row_shapes,
-    framework_of,
 )
 from rlmetrics._base.shards import (
     LocalShards,
@@ -202,9 +202,9 @@ class Collector:
                 codes.append(known[key])
                 values.append(value)
             elif (
-                key in known
-                and (framework := framework_of(type(value)))
-                and (number := framework.as_number(value)) is not None
+                type(value) in NUMBER_READERS
+                and key in known
+                and type(number := NUMBER_READERS[type(value)](value)) in NUMBER_TYPES
             ):
                 codes.append(known[key])
                 values.append(number)

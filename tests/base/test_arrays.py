@@ -101,6 +101,8 @@ def test_jax_arrays():
     jnp = need("jax.numpy")
     assert reduced(rlm.Sum(), jnp.ones(1000, jnp.bfloat16), jnp.float32(1)) == 1001
     assert reduced(rlm.Sum(), jnp.ones(9, jnp.float8_e5m2), [jnp.ones((), jnp.bfloat16)]) == 10
+    with pytest.raises(TypeError, match="'x'"):
+        reduced(rlm.Mean(), jnp.float32(1), jnp.complex64(1j).block_until_ready())
 
 
 def test_torchs_named_tuples_are_branches():
