@@ -1,10 +1,12 @@
-"""Peak memory and payload size at ten times the values."""
+"""Peak memory and payload size at ten times the values, and the scratch of one large call."""
 
 import gc
 import itertools
 import pickle
 import random
 import tracemalloc
+
+import numpy as np
 
 import rlmetrics as rlm
 from tests.benchmarks.harness import print_header, print_row
@@ -44,7 +46,23 @@ def measure(reducer, calls, adds):
         gc.unfreeze()
 
 
+def scratch_bytes(reducer, array, weight):
+    metrics = rlm.Metrics({"*": reducer})
+    tracemalloc.start()
+    try:
+        metrics.add({"k0": array}, weight=weight)
+        metrics.reduce()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def main():
+    array = np.random.default_rng(0).standard_normal(20_000_000, np.float32)
+    print_header("one add of 20M elements", "Reducer", "Peak kB", "Under a mask")
+    for reducer in (rlm.Mean(), rlm.Stats(), rlm.Window(100), rlm.Quantiles(0.5)):
+        peaks = [scratch_bytes(reducer, array, weight) // 1000 for weight in (None, array > 0)]
+        print_row(reducer, *peaks)
     columns = "Peak kB, 2e4 adds", "2e5 adds", "Payload bytes, 2e4 adds", "2e5 adds"
     print_header("memory", "Reducer", "Calls", *columns)
     for (name, reducer), calls in itertools.product(RULES.items(), (same_key, changing_keys)):

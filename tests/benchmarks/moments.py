@@ -37,7 +37,7 @@ def groups_race():
         return (np.array(rewards) - mean) / np.fmax(std, 1e-8)
 
     work = "`standardize` of 8,192 samples in 1,024 groups"
-    return Race(work, "`reduce_towers` with `Stats` for each group", ours, theirs)
+    return Race(work, "`reduce_towers` with `Stats` for each group", ours, theirs, target="30 / 68")
 
 
 def masked_moments():
