@@ -66,7 +66,7 @@ def test_a_stopped_run_goes_on(cls, method, calls, kept, abandoned, tmp_path, mo
     np.testing.assert_allclose(column(training, "time/steps_per_second"), 1000 / seconds)
     np.testing.assert_allclose(column(training, "time/elapsed"), seconds.cumsum())
     assert (column(training, "episode/return") > 5).all()
-    assert (column(evaluations, "eval/return") > 5).all()
+    assert (column(evaluations, "eval/episode/return") > 5).all()
 
     # The filter has seen each step's observation once, and none of an evaluation.
     saved = json.loads(max(log.parent.glob("*.json")).read_text())
