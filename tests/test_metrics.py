@@ -433,6 +433,16 @@ def test_a_key_may_change_its_kind_or_place_between_intervals():
         assert repr(metrics.reduce()) == repr(tree)
 
 
+def test_a_merge_may_bring_another_kind_of_a_key_that_has_gone():
+    driver = rlm.Metrics()
+    driver.add({"a": 1})
+    driver.reduce()
+    worker = rlm.Metrics()
+    worker.add({"a": {"b": 2}})
+    driver.merge(worker.drain())
+    assert driver.reduce() == {"a": {"b": 2}}
+
+
 def test_idle_standing_keys_keep_the_order_in_which_they_first_came():
     metrics = rlm.Metrics({"*": rlm.Lifetime()})
     for key in "ab":

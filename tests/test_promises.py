@@ -447,6 +447,16 @@ def test_a_key_whose_reducer_has_changed_comes_in_as_its_result():
         assert list(rlm.flatten_tree(metrics.reduce()).values()) == [6, 5, 2, 11, 5, 6]
 
 
+def test_a_carried_key_whose_reducer_has_changed_comes_in_as_its_result():
+    # Both keys got 1 and 3 under "**", in an interval that has ended.
+    state = json.loads((THIRD_RELEASE / "carried_below_a_branch.json").read_text())
+    metrics = rlm.Metrics({"perf": rlm.Lifetime(), "**": rlm.Window(3, rlm.Stats())})
+    metrics.load_state_dict(state)
+    metrics.add({"perf": {"x": 5}, "k": 5})
+    result = metrics.reduce()
+    assert (result["perf"]["x"], result["k"]["mean"]) == (2 + 5, 3)
+
+
 def test_the_state_of_rank_1_of_the_third_release():
     # It had pooled 100 steps, and added 10 since.
     metrics = next(from_third_release("rank_1", {"steps": rlm.Lifetime()}, CutOffComm(1, 2)))
