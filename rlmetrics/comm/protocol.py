@@ -141,17 +141,13 @@ def refuse_under_launcher(owner: str) -> None:
             )
 
 
-def check_travels(comm: Communicator) -> Communicator:
+def check_travels(comm: Communicator) -> None:
     """Check that a communicator can go into a pickle, or say what to save in its place.
 
     Args:
         comm: The communicator of an object that is being pickled.
 
-    Returns:
-        `comm` itself.
-
     >>> check_travels(LocalComm())
-    LocalComm()
     """
     try:
         pickle.dumps(comm)
@@ -160,4 +156,3 @@ def check_travels(comm: Communicator) -> Communicator:
             f"The communicator {comm!r} cannot be pickled ({error}). Save state_dict() instead, "
             "and load it into a new object."
         ) from error
-    return comm
