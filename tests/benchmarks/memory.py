@@ -65,7 +65,8 @@ def main():
         print_row(reducer, *peaks)
     columns = "Peak kB, 2e4 adds", "2e5 adds", "Payload bytes, 2e4 adds", "2e5 adds"
     print_header("memory", "Reducer", "Calls", *columns)
-    for (name, reducer), calls in itertools.product(RULES.items(), (same_key, changing_keys)):
+    reducers = {**RULES, "per_worker": rlm.PerWorker()}
+    for (name, reducer), calls in itertools.product(reducers.items(), (same_key, changing_keys)):
         if name != "concat":
             few, many = (measure(reducer, calls, adds) for adds in (20_000, 200_000))
             print_row(reducer, calls.__name__, few[0] // 1000, many[0] // 1000, few[1], many[1])
