@@ -196,6 +196,8 @@ def check_arrival(torch, own_devices, holders):
 
 def test_tensors_arrive_on_this_ranks_own_device_and_never_on_a_peers(torch):
     lazy()  # Its devices have numbers, as GPUs do.
+    if torch.__version__.startswith("2.3."):
+        pytest.skip("this torch puts the rows of a lazy tensor on the CPU, and cannot read them")
     check_arrival(torch, ["lazy:0", "lazy:1"], [HOLDERS["alone"], HOLDERS["parameter"]])
 
 

@@ -15,6 +15,7 @@ from tests.support.devices import cuda, jax_cpu, lazy
 
 COMPILED_LOSS = """
 import torch, rlmetrics as rlm
+from rlmetrics import reduce_towers  # Torch 2.3 cannot compile the first use of a lazy name.
 metrics = rlm.Metrics({"tail": rlm.Window(4), "calls": rlm.Sum()})
 
 @torch.compile(backend="eager")
@@ -34,7 +35,7 @@ stats = rlm.Metrics({"x": rlm.Stats()})
 def logged(x):
     stats.add({"x": x * 2})
     stats.merge(stats.drain())
-    towers = rlm.reduce_towers([{"x": x}], rules={"x": rlm.Stats()})
+    towers = reduce_towers([{"x": x}], rules={"x": rlm.Stats()})
     return [result["x"]["std"] for result in (stats.peek(), stats.reduce(), towers)]
 
 print(logged(torch.tensor([1.0, 3.0])))
