@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from rlmetrics._base import summary
+from rlmetrics._base.adapter import slices_of
 from rlmetrics._base.arrays import (
     Array,
     ArrayLike,
@@ -404,7 +405,7 @@ def _read_whole(
         return array, checked, checked
     is_own = np.zeros(array.shape, bool)
     for shard in located.shards:
-        is_own[tuple(slice(span.start, span.stop) for span in shard.region)] = True
+        is_own[slices_of(shard.region)] = True
     return array, checked, check_weight(is_own * _weights_of(array, checked))
 
 

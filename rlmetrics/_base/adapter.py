@@ -11,6 +11,11 @@ K = TypeVar("K")
 Region = tuple[range, ...]  # A rectangular part of an array: its indices along each axis.
 
 
+def slices_of(region: Region) -> tuple[slice, ...]:
+    """The index of a region in its whole array."""
+    return tuple(slice(span.start, span.stop) for span in region)
+
+
 class Sharding(NamedTuple):
     """Where the parts of a global array are."""
 

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, Protocol, SupportsFloat, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from rlmetrics._base.adapter import Framework, Sharding
+from rlmetrics._base.adapter import Framework, Sharding, slices_of
 from rlmetrics._base.checks import describe
 
 P = ParamSpec("P")
@@ -161,7 +161,7 @@ def _from_framework(what: str, value: Any, framework: Framework) -> Array:
         raise TypeError(f"{what} is an array that cannot be read: {error}") from error
     array = np.empty(value.shape, shards[0].dtype)
     for region, shard in zip(sharding.local, shards):
-        array[tuple(slice(span.start, span.stop) for span in region)] = shard
+        array[slices_of(region)] = shard
     return array
 
 
