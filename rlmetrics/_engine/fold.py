@@ -121,7 +121,7 @@ def fold(
     columns = zip(
         order[starts].tolist(), codes[starts].tolist(), starts, [*starts[1:], None], totals
     )
-    for _, code, start, stop, (total, nans) in sorted(columns):  # By their first values.
+    for _, code, start, stop, (total, nans) in sorted(columns):  # In order of first appearance.
         leaf = leaves[code]
         try:
             if leaf.rule.is_mean and leaf.name not in with_entries:

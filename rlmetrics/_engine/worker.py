@@ -173,12 +173,12 @@ def packed(state: State, worker: int, now: float) -> Partial:
 
 def check_faults(state: State, partials: Sequence[Partial]) -> None:
     """Raise for the calls that any rank had to drop, and forget them so as to raise once."""
-    sentences = [
-        f"A call{f' on rank {rank}' if len(partials) > 1 else ''} with {names} was dropped: {why}"
-        for rank, partial in enumerate(partials)
-        for ledger in partial._ledgers
-        for names, why in ledger.faults.items()
-    ]
+    sentences = []
+    for rank, partial in enumerate(partials):
+        for ledger in partial._ledgers:
+            for names, why in ledger.faults.items():
+                where = f" on rank {rank}" if len(partials) > 1 else ""
+                sentences.append(f"A call{where} with {names} was dropped: {why}")
     if sentences:
         for ledger in state.collector.fold():
             ledger.faults = {}

@@ -130,7 +130,9 @@ class Ema(Reducer):
     def _carried(self, partial: Any) -> Any:
         previous, interval = partial
         value = _if_finite(self._smoothed(previous, interval))
-        return _if_finite(previous) if value is None else value, _MEAN.empty()
+        if value is None:
+            value = _if_finite(previous)
+        return value, _MEAN.empty()
 
     def _smoothed(self, previous: float | None, interval: tuple[float, float]) -> float | None:
         previous = _if_finite(previous)  # A state of an earlier release may hold any float.

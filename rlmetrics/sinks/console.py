@@ -100,7 +100,9 @@ class Console:
     def _speed(self, row: Row, step: int) -> float:
         """Return the row's own steps per second, or else the mean since the first row."""
         now = time.monotonic()
-        self._first = first_step, then = self._first or (step, now)
+        if self._first is None:
+            self._first = step, now
+        first_step, then = self._first
         speed = row.get("time/steps_per_second")
         if isinstance(speed, int | float):
             return speed
